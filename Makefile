@@ -1,0 +1,38 @@
+# Every target installs what it needs into .venv first.
+UV := $(shell command -v uv || echo .tools/bin/uv)
+BIN := .venv/bin
+export VLLM_NO_USAGE_STATS := 1
+
+.PHONY: serve demo test test-all lint lock
+
+serve: .venv/.server
+	$(BIN)/conformative serve $(ARGS)
+
+demo: .venv/.server .venv/.eval
+	$(BIN)/conformative run demo --out runs/demo $(ARGS)
+
+test: .venv/.server .venv/.eval .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-all: .venv/.server .venv/.eval .venv/.dev
+	$(BIN)/pytest -m '' $(ARGS)
+
+lint: .venv/.server .venv/.eval .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+lock: | $(UV)
+	$(UV) pip compile --quiet --all-extras --python-version 3.11 --python-platform x86_64-manylinux_2_36 \
+		--no-header --no-annotate --output-file requirements.lock pyproject.toml
+
+.tools/bin/uv:
+	python3 -m pip install --quiet --target .tools uv
+
+$(BIN)/python: | $(UV)
+	$(UV) venv --quiet --python '>=3.11' .venv
+
+# A stamp file for each extra records that it is installed.
+.venv/.%: pyproject.toml requirements.lock | $(BIN)/python $(UV)
+	$(UV) pip install --quiet --python $(BIN)/python --constraints requirements.lock --editable '.[$*]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Conformative decoding inside vLLM. The only package that imports vLLM."""

@@ -1,0 +1,2 @@
+def platform() -> None:
+    return None
