@@ -1,0 +1,45 @@
+"""What must be decided before vLLM is imported. Child processes inherit it."""
+
+import os
+import subprocess
+import sys
+from importlib import metadata
+
+from conformative import UserError
+
+DEVICE_VARIABLE = "CONFORMATIVE_DEVICE"
+
+
+def prepare() -> str:
+    """Keep vLLM from calling out, choose the GPUs if there are any, and describe the choice."""
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # Without this vLLM probes a public address to learn its own. A cluster sets it on each node.
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+
+    wanted = os.environ.get(DEVICE_VARIABLE) or "auto"
+    if wanted not in ("auto", "cpu", "gpu"):
+        raise UserError(f"{DEVICE_VARIABLE} must be auto, cpu or gpu, not {wanted!r}.")
+    if wanted != "cpu" and (gpus := visible_gpus()):
+        return f"{len(gpus)} GPU{'s' * (len(gpus) > 1)} ({', '.join(sorted(set(gpus)))})"
+    if wanted == "gpu":
+        raise UserError(
+            f"No GPU is visible, and {DEVICE_VARIABLE}=gpu rules out the CPU. Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, and in a container the NVIDIA Container Toolkit."
+        )
+    if "cpu" in metadata.version("vllm"):
+        return "the CPU (vLLM's own CPU build)"
+    os.environ[DEVICE_VARIABLE] = "cpu"
+    return "the CPU" if wanted == "cpu" else "the CPU (no GPU is visible)"
+
+
+def visible_gpus() -> list[str]:
+    """The names of the GPUs that torch can use. Asked in a child, to leave CUDA untouched here."""
+    script = (
+        "from torch import cuda\n"
+        "for i in range(cuda.device_count()): print(cuda.get_device_name(i))"
+    )
+    probe = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    if probe.returncode:
+        raise UserError(f"torch cannot list the GPUs: {probe.stderr.strip().splitlines()[-1]}")
+    return probe.stdout.splitlines()

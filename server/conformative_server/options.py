@@ -1,0 +1,61 @@
+"""What a request may ask of the pair. This is the one definition, for HTTP and Python alike."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+# vLLM's request schema turns a boolean in `vllm_xargs` into 0 or 1.
+Switch = Annotated[bool, BeforeValidator(lambda v: bool(v) if v in (0, 1) else v)]
+Gamma = Annotated[float, Field(ge=0, le=1)]
+Mass = Annotated[float, Field(gt=0, le=1)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+    gamma: Gamma = Field(
+        default=0.5,
+        description="Weight of the instruct model: 1 is ordinary sampling, lower is more diverse.",
+    )
+    control_tokens: Literal["keep", "mix"] = Field(
+        default="keep",
+        description="Whether stop tokens and markers keep the instruct model's probability.",
+    )
+    truncate: Switch = Field(
+        default=True,
+        description="Give a request that truncates nothing the server's default top-p.",
+    )
+    mix_before_truncation: Switch = Field(
+        default=False,
+        description="Mix over the whole vocabulary, then truncate the mixture.",
+    )
+    base_context: Literal["plain", "same"] = Field(
+        default="plain",
+        description="Whether the base reads chat markers as line breaks or as they are.",
+    )
+    typical_p: Mass = Field(
+        default=1.0,
+        description="Typical sampling: keep this much mass, nearest to the entropy first.",
+    )
+    mix_reasoning: Switch = Field(
+        default=False,
+        description="Mix inside the model's reasoning and tool calls too.",
+    )
+    base_only: Switch = Field(
+        default=False,
+        description="Sample the base model alone. The operator must allow it.",
+    )
+
+
+class OptionError(ValueError):
+    """A request's option cannot be honoured. The message names it, and so does `field`."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+
+    @classmethod
+    def first_of(cls, error: ValidationError) -> "OptionError":
+        detail = error.errors()[0]
+        field = ".".join(map(str, detail["loc"])) or error.title
+        return cls(field, f"{detail['msg']}, got {detail['input']!r:.60}")

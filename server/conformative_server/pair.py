@@ -1,0 +1,102 @@
+"""The operator's settings for a pair, and how they travel inside vLLM's configuration."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from conformative import UserError
+from conformative_server.options import Gamma, Mass, OptionError, Options
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+ARCHITECTURE = "ConformativeForCausalLM"
+DEFAULT_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_FAMILIES = {
+    r"(HuggingFaceTB/SmolLM2?-[\d.]+[MB])-Instruct": r"\1",
+    r"(google/gemma-2-\d+b)-it": r"\1",
+    r"(meta-llama/(?:Meta-)?Llama-3(?:\.[12])?-\d+B)-Instruct": r"\1",
+    r"(mistralai/Mistral-7B)-Instruct(-v0\.[13])": r"\1\2",
+    r"(allenai/OLMo-7B-0724)-(?:SFT|Instruct)-hf": r"\1-hf",
+    r"(allenai/OLMo-2-\d{4}-\d+B)-(?:SFT|DPO|Instruct)": r"\1",
+    r"(Qwen/Qwen2(?:\.5)?-[\d.]+B)-Instruct": r"\1",
+    r"Qwen/Qwen3-(?:0\.6|1\.7|4|8|14)B": r"\g<0>-Base",
+}
+
+
+def default_base(instruct: str) -> str:
+    """The checkpoint that `instruct` was tuned from. Raises `UserError` for an unknown family."""
+    for pattern, base in _FAMILIES.items():
+        if match := re.fullmatch(pattern, instruct, re.IGNORECASE):
+            return match.expand(base)
+    raise UserError(f"No base model is known for {instruct}. Name one with --base.")
+
+
+class PairConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    base: str
+    base_revision: str | None = None
+    base_quantization: str | None = None
+    defaults: Options = Options()
+    top_p: Mass = 0.95  # for requests that truncate nothing
+    min_gamma: Gamma = 0.0
+    expose_base: bool = False
+    aliases: dict[str, dict[str, Any]] = {}  # model name -> the options that it implies
+
+    @model_validator(mode="after")
+    def _defaults_and_aliases_are_allowed(self) -> Self:
+        self.resolve({})
+        for name, options in self.aliases.items():
+            if unknown := options.keys() - Options.model_fields.keys():
+                known = ", ".join(Options.model_fields)
+                raise ValueError(f"alias {name}: no option {min(unknown)} (there are: {known})")
+            self.resolve(options)
+        return self
+
+    @classmethod
+    def parse(cls, settings: Any) -> Self:
+        """Validate an operator's settings. Raises `UserError` naming the first bad one."""
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            cause = error.errors()[0].get("ctx", {}).get("error")
+            raise UserError(str(cause or OptionError.first_of(error))) from None
+
+    @classmethod
+    def of(cls, model_config: "ModelConfig") -> Self | None:
+        """The pair that `model_config` describes, or None for an ordinary model."""
+        if ARCHITECTURE not in model_config.architectures:
+            return None
+        return cls.parse(getattr(model_config.hf_config, "conformative", {}))
+
+    def hf_overrides(self) -> dict[str, Any]:
+        """The value of vLLM's `--hf-overrides` that turns an instruct model into this pair."""
+        settings = self.model_dump(mode="json", exclude_defaults=True)
+        return {"architectures": [ARCHITECTURE], "conformative": settings}
+
+    def resolve(self, requested: Mapping[str, Any]) -> Options:
+        """The options that take effect for a request. Raises `OptionError`.
+
+        Keys that are not ours belong to vLLM or other plugins. None means "not set".
+        """
+        ours = {k: v for k in Options.model_fields if (v := requested.get(k)) is not None}
+        try:
+            options = Options.model_validate(self.defaults.model_dump() | ours)
+        except ValidationError as error:
+            raise OptionError.first_of(error) from None
+        if options.base_only and not self.expose_base:
+            raise OptionError("base_only", "the server was started without --expose-base")
+        if options.gamma < self.min_gamma:
+            raise OptionError(
+                "gamma", f"this server allows no less than {self.min_gamma}, got {options.gamma}"
+            )
+        return options
+
+    def resolve_top_p(self, options: Options, top_p: float, top_k: int, min_p: float) -> float:
+        """The top-p that takes effect: many clients send 1 to mean "not set"."""
+        truncates = top_p < 1 or top_k > 0 or min_p > 0 or options.typical_p < 1
+        return self.top_p if options.truncate and not truncates else top_p
