@@ -3,15 +3,16 @@
 import os
 import subprocess
 import sys
-from importlib import metadata
 
 from conformative import UserError
+from conformative_server.compatibility import check_vllm_version
 
 DEVICE_VARIABLE = "CONFORMATIVE_DEVICE"
 
 
 def prepare() -> str:
     """Keep vLLM from calling out, choose the GPUs if there are any, and describe the choice."""
+    version = check_vllm_version()
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # Without this vLLM probes a public address to learn its own. A cluster sets it on each node.
@@ -27,7 +28,7 @@ def prepare() -> str:
             f"No GPU is visible, and {DEVICE_VARIABLE}=gpu rules out the CPU. Check nvidia-smi and "
             "CUDA_VISIBLE_DEVICES, and in a container the NVIDIA Container Toolkit."
         )
-    if "cpu" in metadata.version("vllm"):
+    if "cpu" in version:
         return "the CPU (vLLM's own CPU build)"
     os.environ[DEVICE_VARIABLE] = "cpu"
     return "the CPU" if wanted == "cpu" else "the CPU (no GPU is visible)"

@@ -1,2 +1,20 @@
+"""The entry point that vLLM calls in each of its processes. It leaves other models as they are."""
+
+from conformative import UserError
+from conformative_server.compatibility import check_vllm_version
+from conformative_server.pair import ARCHITECTURE
+
+
 def register() -> None:
-    return None
+    from vllm import ModelRegistry
+
+    ModelRegistry.register_model(ARCHITECTURE, f"conformative_server.engine.model:{ARCHITECTURE}")
+    try:
+        check_vllm_version()
+    except UserError:
+        return  # Other models still work. Loading a pair imports `engine`, which raises this again.
+
+    from conformative_server.engine import admission, configuration
+
+    configuration.install()
+    admission.install()

@@ -1,0 +1,66 @@
+"""vLLM's CPU platform, less the compiled kernels that the official wheel does not carry."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class PortableCpuPlatform(CpuPlatform):
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float32]
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        pass
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode
+
+        compilation = vllm_config.compilation_config
+        compilation.custom_ops = ["none"]
+        if compilation.mode is None:  # Compiling takes minutes, and our kernels are as fast.
+            compilation.mode = CompilationMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CUDAGraphMode
+
+        from conformative_server.cpu.simd import LANES
+
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "conformative_server.cpu.worker.CpuWorker"
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = LANES
+        vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        vllm_config.compilation_config.cudagraph_capture_sizes = []
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        pass
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return "conformative_server.cpu.attention.PagedBackend"
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        """Only the compiler needs attention wrapped as a torch operator, which slows each call."""
+        from vllm.config import CompilationMode, get_current_vllm_config
+
+        return get_current_vllm_config().compilation_config.mode != CompilationMode.NONE
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        import vllm.v1.worker.cpu.shm  # noqa: F401  Stands in for CUDA's streams and pinned memory.
+        from vllm.triton_utils.dispatcher import register_kernels
+
+        from conformative_server.cpu import batch, processors, sampling
+
+        register_kernels(batch.REPLACEMENTS | processors.REPLACEMENTS | sampling.REPLACEMENTS)

@@ -1,0 +1,63 @@
+"""The process that runs the model on the CPU."""
+
+import ctypes
+import os
+from typing import Any
+
+import numba
+import psutil
+import torch
+from vllm.config import CompilationMode
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.cpu.model_runner import CPUModelRunner
+from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+
+from conformative_server.cpu import layers
+
+# The default KV cache holds this many tokens, enough for 64 stories at once.
+CACHE_TOKENS = 49_152
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+class CpuWorker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        Worker.__init__(self, *args, **kwargs)  # CPUWorker's own needs the compiled kernels.
+        self.parallel_config.disable_custom_all_reduce = True
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        parallel = self.parallel_config
+        self.num_local_ranks = parallel.local_world_size * parallel.data_parallel_size_local
+        threads = torch.get_num_threads()
+        if "OMP_NUM_THREADS" not in os.environ:
+            threads = max(1, threads // self.num_local_ranks)
+        # numba and torch share one OpenMP pool, which must not be resized between their calls.
+        numba.config.THREADING_LAYER = "omp"
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(threads)
+
+        if self.compilation_config.mode == CompilationMode.NONE:
+            layers.install()
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self.model_runner = CPUModelRunner(self.vllm_config, self.device)
+
+    def determine_available_memory(self) -> int:
+        """Size the KV cache for the job: vLLM would take most of the machine's memory."""
+        if self.compilation_config.mode != CompilationMode.NONE:
+            self.model_runner.profile_run()
+        # Keep freed logits in the heap. Faulting their pages in again costs more than sampling.
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
+
+        if self.cache_config.kv_cache_memory_bytes is not None:
+            return self.cache_config.kv_cache_memory_bytes
+        specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
+        token_bytes = sum(spec.page_size_bytes / spec.block_size for spec in specs)
+        wanted = token_bytes * max(CACHE_TOKENS, 2 * self.model_config.max_model_len)
+        return int(min(wanted, psutil.virtual_memory().available / 2 / self.num_local_ranks))

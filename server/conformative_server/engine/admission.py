@@ -1,0 +1,52 @@
+"""Checks and completes each request before it reaches the engine, from HTTP or from Python."""
+
+from functools import wraps
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.input_processor import InputProcessor
+
+from conformative_server.engine.plan import Plan
+from conformative_server.engine.towers import Towers
+from conformative_server.options import OptionError
+from conformative_server.pair import ARCHITECTURE
+
+
+def install() -> None:
+    """Wrap the one method that every request passes. No hook of vLLM's reaches `cache_salt`.
+
+    Guarded by test_requests_that_read_differently_share_no_blocks.
+    """
+    process_inputs = InputProcessor.process_inputs
+    if hasattr(process_inputs, "admits_pairs"):
+        return
+
+    @wraps(process_inputs)
+    def process_and_admit(self: InputProcessor, *args: Any, **kwargs: Any) -> EngineCoreRequest:
+        request = process_inputs(self, *args, **kwargs)
+        if ARCHITECTURE in self.model_config.architectures:
+            try:
+                admit(request, Towers.of(self.model_config))
+            except OptionError as error:
+                raise VLLMValidationError(str(error), parameter=error.field) from None
+        return request
+
+    process_and_admit.admits_pairs = True  # type: ignore[attr-defined]
+    InputProcessor.process_inputs = process_and_admit  # type: ignore[method-assign]
+
+
+def admit(request: EngineCoreRequest, towers: Towers) -> None:
+    params = request.sampling_params
+    assert params is not None
+    plan = Plan.of(params, towers.pair)
+    if params.temperature > 0:
+        top_k = params.top_k if params.top_k < towers.vocabulary.size else 0
+        params.top_p = towers.pair.resolve_top_p(plan.options, params.top_p, top_k, params.min_p)
+    if plan.options.base_only:
+        if params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None:
+            raise OptionError("prompt_logprobs", "only the instruct model scores prompts")
+        base_stops = {"eos_token_id": towers.vocabulary.base_stop_ids}
+        params.update_from_generation_config(base_stops, params.eos_token_id)
+    # Block hashes ignore `extra_args`.
+    request.cache_salt = f"{plan.cache_key}/{request.cache_salt or ''}"

@@ -1,0 +1,53 @@
+"""The defaults and checks that apply whenever vLLM is configured with a pair, by whatever route."""
+
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+
+from conformative import UserError
+from conformative_server.engine.towers import Towers
+from conformative_server.pair import ARCHITECTURE, PairConfig
+
+# The other loaders would read the instruct's checkpoint and leave the base's weights unset.
+LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "pt", "dummy")
+
+
+def install() -> None:
+    MODELS_CONFIG_MAP[ARCHITECTURE] = PairSetup
+
+
+class PairSetup(VerifyAndUpdateConfig):
+    @staticmethod
+    def verify_and_update_model_config(config: ModelConfig) -> None:
+        pair = PairConfig.of(config)
+        assert pair is not None
+        config.towers = towers = Towers.read(config, pair)  # type: ignore[attr-defined]
+
+        limit = towers.base.max_model_len
+        if (config.original_max_model_len or 0) > limit:
+            raise UserError(f"--max-model-len is beyond the {limit} tokens that {pair.base} reads.")
+        config.max_model_len = min(config.max_model_len, limit)
+
+        # Report the distribution that was sampled.
+        config.logprobs_mode = (
+            "processed_logits" if config.logprobs_mode.endswith("logits") else "processed_logprobs"
+        )
+        # Checkpoints ship top-k and temperatures that undo the diversity. This keeps the stop ids.
+        if config.generation_config == "auto":
+            config.generation_config = "vllm"
+
+    @staticmethod
+    def verify_and_update_config(config: VllmConfig) -> None:
+        parallel, load_format = config.parallel_config, config.load_config.load_format
+        unsupported = {
+            "Speculative decoding": config.speculative_config is not None,
+            "Watermarking": config.watermark_config is not None,
+            "--enable-prompt-embeds": config.model_config.enable_prompt_embeds,
+            "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+            "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+            "--enable-dbo": parallel.enable_dbo,
+            f"--runner {config.model_config.runner}": config.model_config.runner_type != "generate",
+            f"--load-format {load_format}": load_format not in LOAD_FORMATS,
+        }
+        for feature, requested in unsupported.items():
+            if requested:
+                raise UserError(f"{feature} does not work with a conformative pair.")

@@ -1,0 +1,121 @@
+"""Two towers in one vLLM model, so that one scheduler and one paged KV cache serve both."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+from vllm.compilation.backends import set_model_tag
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsPP
+from vllm.model_executor.models.utils import WeightsMapper
+from vllm.sequence import IntermediateTensors
+
+from conformative_server.engine.state import PairState
+from conformative_server.engine.towers import Towers
+
+
+class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
+    """Its hidden state is the instruct's and the base's, side by side."""
+
+    # An adapter names the modules of the instruct model.
+    hf_to_vllm_mapper = WeightsMapper(orig_to_new_prefix={"": "instruct."})
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__()
+        towers = Towers.of(vllm_config.model_config)
+        self.config = vllm_config.model_config.hf_config
+        self.widths = towers.instruct.get_hidden_size(), towers.base.get_hidden_size()
+        self.dtype = vllm_config.model_config.dtype
+
+        with set_model_tag("instruct"):
+            self.instruct = initialize_model(towers.vllm_config("instruct", vllm_config))
+        with set_model_tag("base"):
+            base_config = towers.vllm_config("base", vllm_config)
+            if base_config.quant_config is not None:  # It lists layers by their checkpoint names.
+                mapper = WeightsMapper(orig_to_new_prefix={"": "base."})
+                base_config.quant_config.apply_vllm_mapper(mapper)
+            self.base = initialize_model(base_config, prefix="base")
+
+        self.packed_modules_mapping = getattr(self.instruct, "packed_modules_mapping", {})
+        self.embedding_modules = getattr(self.instruct, "embedding_modules", {})
+        self.secondary_weights = [
+            DefaultModelLoader.Source(towers.base.model, towers.base.revision, prefix="base:")
+        ]
+
+    @staticmethod
+    def get_model_state_cls() -> type[PairState]:
+        return PairState
+
+    def forward(
+        self,
+        input_ids: Tensor | None,  # [num_tokens]
+        positions: Tensor,  # [num_tokens]
+        intermediate_tensors: IntermediateTensors | None = None,
+        inputs_embeds: None = None,
+        *,
+        base_input_ids: Tensor | None = None,  # [num_tokens]
+        idle_tower: str | None = None,  # no request in this step reads it
+    ) -> Tensor | IntermediateTensors:
+        inputs = {"instruct": input_ids, "base": None if input_ids is None else base_input_ids}
+
+        def run(name: str) -> Tensor | IntermediateTensors:
+            received = intermediate_tensors and _unpack(intermediate_tensors, name)
+            return getattr(self, name)(inputs[name], positions, received)
+
+        # Under piecewise CUDA graphs a tower's output lies in a pool that the next tower reuses,
+        # so each output is copied out before the next tower runs.
+        if not get_pp_group().is_last_rank:
+            sent: dict[str, Tensor] = {}
+            for name in inputs:
+                output = run(name)
+                assert isinstance(output, IntermediateTensors)
+                sent |= {f"{name}.{key}": tensor.clone() for key, tensor in output.items()}
+            return IntermediateTensors(sent)
+        hidden_states = positions.new_zeros(len(positions), sum(self.widths), dtype=self.dtype)
+        for name, columns in zip(inputs, hidden_states.split(self.widths, -1), strict=True):
+            if name != idle_tower:
+                columns.copy_(run(name))
+        return hidden_states
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        """The instruct's logits. vLLM scores prompts with these."""
+        return self.instruct.compute_logits(hidden_states[:, : self.widths[0]].contiguous())
+
+    def compute_base_logits(self, hidden_states: Tensor) -> Tensor:
+        return self.base.compute_logits(hidden_states[:, self.widths[0] :].contiguous())
+
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:  # type: ignore[override]
+        return self.instruct.embed_input_ids(input_ids)
+
+    def make_empty_intermediate_tensors(
+        self, batch_size: int, dtype: torch.dtype, device: torch.device
+    ) -> IntermediateTensors:
+        return IntermediateTensors(
+            {
+                f"{name}.{key}": tensor
+                for name, tower in self.named_children()
+                for key, tensor in tower.make_empty_intermediate_tensors(
+                    batch_size, dtype, device
+                ).items()
+            }
+        )
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        """The instruct's checkpoint arrives first, then the base's under its prefix."""
+        loaded: set[str] = set()
+        for is_base, group in groupby(weights, lambda weight: weight[0].startswith("base:")):
+            name = "base" if is_base else "instruct"
+            own = ((key.removeprefix("base:"), tensor) for key, tensor in group)
+            loaded |= {f"{name}.{key}" for key in getattr(self, name).load_weights(own)}
+        return loaded
+
+
+def _unpack(tensors: IntermediateTensors, tower: str) -> IntermediateTensors:
+    prefix = f"{tower}."
+    return IntermediateTensors(
+        {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
+    )

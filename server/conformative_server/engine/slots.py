@@ -1,0 +1,51 @@
+"""Each running request's options, as arrays indexed by its slot in vLLM's model runner."""
+
+import numpy as np
+import torch
+from vllm import SamplingParams
+from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+
+from conformative_server.engine.plan import Plan
+from conformative_server.pair import PairConfig
+
+
+class Slots:
+    """`.np` of each column is for decisions on the host, `.gpu` for work on the device."""
+
+    def __init__(self, pair: PairConfig, max_num_reqs: int) -> None:
+        self.pair = pair
+        self._columns: list[UvaBackedTensor] = []
+
+        def column(dtype: torch.dtype) -> UvaBackedTensor:
+            self._columns.append(UvaBackedTensor(max_num_reqs, dtype))
+            return self._columns[-1]
+
+        self.weight = column(torch.float32)
+        self.min_p = column(torch.float32)
+        self.typical_p = column(torch.float32)
+        self.keep_control = column(torch.bool)
+        self.mix_first = column(torch.bool)
+        self.mix_reasoning = column(torch.bool)
+        self.base_only = column(torch.bool)
+        self.plain_context = np.zeros(max_num_reqs, dtype=bool)
+        # vLLM's dummy runs use slots that no request has filled, and must run both towers.
+        self.reads_instruct = np.ones(max_num_reqs, dtype=bool)
+        self.reads_base = np.ones(max_num_reqs, dtype=bool)
+
+    def add_request(self, slot: int, params: SamplingParams) -> None:
+        plan = Plan.of(params, self.pair)
+        options = plan.options
+        self.weight.np[slot] = plan.weight
+        self.min_p.np[slot] = params.min_p
+        self.typical_p.np[slot] = options.typical_p if params.temperature > 0 else 1
+        self.keep_control.np[slot] = options.control_tokens == "keep"
+        self.mix_first.np[slot] = options.mix_before_truncation
+        self.mix_reasoning.np[slot] = options.mix_reasoning
+        self.base_only.np[slot] = options.base_only
+        self.plain_context[slot] = options.base_context == "plain"
+        self.reads_instruct[slot] = plan.reads_instruct
+        self.reads_base[slot] = plan.reads_base
+
+    def apply_staged_writes(self) -> None:
+        for column in self._columns:
+            column.copy_to_uva()

@@ -1,0 +1,124 @@
+"""Each model of the pair gets its own vLLM configuration, as if it were served alone."""
+
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import ValidationError
+from vllm.config import ModelConfig, VllmConfig, replace
+from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+from vllm.tokenizers import cached_get_tokenizer
+
+from conformative import UserError
+from conformative_server.pair import PairConfig
+from conformative_server.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Towers:
+    pair: PairConfig
+    instruct: ModelConfig
+    base: ModelConfig
+    vocabulary: Vocabulary
+
+    @classmethod
+    def of(cls, model_config: ModelConfig) -> Self:
+        """What `read` found at start-up. It travels to the workers inside `model_config`."""
+        return model_config.towers  # type: ignore[attr-defined]
+
+    @classmethod
+    def read(cls, config: ModelConfig, pair: PairConfig) -> Self:
+        """Read both models' configurations and tokenizers. Raises `UserError` if they won't do."""
+        assert isinstance(config.hf_overrides, dict)
+        overrides = {k: v for k, v in config.hf_overrides.items() if k not in pair.hf_overrides()}
+        instruct = replace(config, hf_overrides=overrides)
+        try:
+            base = ModelConfig(
+                pair.base,
+                revision=pair.base_revision,
+                quantization=pair.base_quantization,
+                dtype=config.dtype,
+                trust_remote_code=config.trust_remote_code,
+                hf_token=config.hf_token,
+                config_format=config.config_format,
+                model_impl=config.model_impl,
+                enforce_eager=config.enforce_eager,
+                disable_sliding_window=config.disable_sliding_window,
+            )
+            base_tokenizer = _tokenizer(base)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Cannot load the base model {pair.base}: {_first_line(error)}\n"
+                "Check its name or folder and its revision. If it is gated, accept its licence "
+                "on huggingface.co and set HF_TOKEN."
+            ) from None
+        for tower in instruct, base:
+            _check_architecture(tower)
+        vocabulary = Vocabulary.of(
+            _tokenizer(instruct),
+            base_tokenizer,
+            base_width=base.get_vocab_size(),
+            stop_ids=_stop_ids(instruct),
+            base_stop_ids=_stop_ids(base),
+        )
+        return cls(pair, instruct, base, vocabulary)
+
+    def vllm_config(self, name: str, shared: VllmConfig) -> VllmConfig:
+        """The configuration to build the tower called `name` from."""
+        model_config: ModelConfig = getattr(self, name)
+        model_config.max_model_len = shared.model_config.max_model_len
+        # Compiled graphs are cached by configuration, and two towers may have equal ones.
+        model_config.hf_config.conformative_tower = name
+        if shared.load_config.load_format != "dummy":
+            model_config.maybe_untie_word_embeddings()
+
+        config = copy(shared)
+        config.model_config = model_config
+        # Shallow, so that both towers' attention layers join the one registry and KV cache.
+        config.compilation_config = copy(shared.compilation_config)
+        if name == "base":
+            config.quant_config = VllmConfig.get_quantization_config(self.base, shared.load_config)
+            # A window here overrides every layer's, so it suits only models with one kind of layer.
+            kinds = getattr(self.base.hf_text_config, "layer_types", None) or ()
+            config.cache_config = copy(shared.cache_config)
+            config.cache_config.sliding_window = (
+                self.base.get_sliding_window() if set(kinds) <= {"sliding_attention"} else None
+            )
+        return config
+
+
+def _check_architecture(config: ModelConfig) -> None:
+    """vLLM switches these traits on by the architecture's name, which the pair's name hides."""
+    traits = {
+        "is multimodal": config.is_multimodal_model,
+        "has recurrent layers": config.is_hybrid or config.is_attention_free,
+        "has an encoder": config.is_encoder_decoder,
+        "is a mixture of experts": config.is_moe,
+        "uses latent attention": config.use_mla,
+        "does not generate text": config.runner_type != "generate",
+        "needs its own set-up in vLLM": config.architecture in MODELS_CONFIG_MAP,
+    }
+    for trait, present in traits.items():
+        if present:
+            raise UserError(
+                f"{config.model} cannot be part of a pair: {config.architecture} {trait}."
+            )
+
+
+def _tokenizer(config: ModelConfig) -> Any:
+    return cached_get_tokenizer(
+        config.tokenizer,
+        tokenizer_mode="hf",
+        revision=config.tokenizer_revision,
+        trust_remote_code=config.trust_remote_code,
+    )
+
+
+def _stop_ids(config: ModelConfig) -> list[int]:
+    ids = config.try_get_generation_config().get("eos_token_id", [])
+    return [ids] if isinstance(ids, int) else ids or []
+
+
+def _first_line(error: Exception) -> str:
+    message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+    return message.removeprefix("Value error, ").strip().partition("\n")[0]

@@ -1,0 +1,38 @@
+"""The mathematics of conformative decoding. Needs only torch, and never waits for the device."""
+
+import torch
+from torch import Tensor
+
+
+def base_shift(
+    instruct: Tensor,  # [num_reqs, vocab] logits, before any mask
+    base: Tensor,  # [num_reqs, base_vocab] logits
+    num_shared: int,  # both models know the ids below this
+) -> Tensor:  # [num_reqs, vocab] float32
+    """How far the base would move each logit: `base - instruct`, or 0 where it has no say."""
+    shift = torch.empty_like(instruct, dtype=torch.float32)
+    shift[:, :num_shared].copy_(base[:, :num_shared]).sub_(instruct[:, :num_shared])
+    shift[:, num_shared:] = 0
+    return shift
+
+
+def mix_(
+    scores: Tensor,  # [num_reqs, vocab] float32 logits over temperature; -inf where ruled out
+    shift: Tensor,  # [num_reqs, vocab], from `base_shift`
+    weight: Tensor,  # [num_reqs], (1 - gamma) / temperature
+    control_ids: Tensor,  # [num_control]
+    keep: Tensor,  # [num_reqs, num_control] bool
+) -> None:
+    """Add `weight * shift` to `scores` in place, except that kept tokens keep their probability."""
+    control = scores[:, control_ids]
+    scores[:, control_ids] = control.masked_fill(keep, -torch.inf)
+    before = log_total(scores)
+    scores.addcmul_(shift, weight[:, None])
+    # Kept tokens rise by as much as all the others did together. NaN means there are no others.
+    rise = (log_total(scores) - before).nan_to_num_(nan=0.0)
+    scores[:, control_ids] = torch.where(keep, control + rise[:, None], scores[:, control_ids])
+
+
+def log_total(scores: Tensor) -> Tensor:  # [num_reqs, vocab] -> [num_reqs]
+    """The logarithm of the softmax's denominator."""
+    return scores.logsumexp(-1)

@@ -1,0 +1,24 @@
+"""A pair in your own process, with no server."""
+
+from typing import TYPE_CHECKING, Any
+
+from conformative_server import environment
+from conformative_server.pair import DEFAULT_INSTRUCT, PairConfig, default_base
+
+if TYPE_CHECKING:
+    from vllm import LLM
+
+
+def load(instruct: str = DEFAULT_INSTRUCT, base: str | None = None, **settings: Any) -> "LLM":
+    """A `vllm.LLM` for the pair. Call this before anything imports vLLM.
+
+    `settings` are the fields of `PairConfig` and the arguments of `vllm.LLM`. A request's options
+    go in `SamplingParams(extra_args={"gamma": 0.3})`.
+    """
+    environment.prepare()
+    from vllm import LLM
+
+    ours = {name: settings.pop(name) for name in PairConfig.model_fields if name in settings}
+    pair = PairConfig.parse({"base": base or default_base(instruct), **ours})
+    hf_overrides = settings.pop("hf_overrides", {}) | pair.hf_overrides()
+    return LLM(instruct, hf_overrides=hf_overrides, **settings)

@@ -1,0 +1,48 @@
+"""Tiny random pairs of real architectures, with SmolLM2's tokenizers."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE = "HuggingFaceTB/SmolLM2-135M"
+
+SHAPE = {
+    "vocab_size": 49152,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.3,  # large enough for peaked distributions that depend on the context
+    "pad_token_id": None,
+}
+
+
+def write_model(folder, family, tokenizer, *, seed, stop_id, **settings):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **SHAPE | {"eos_token_id": stop_id} | settings)
+    model = AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if "norm" in name or "bias" in name:  # These start as constants, which would hide mistakes.
+            weight.data += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def tiny_pair(folder, family="llama", *, both=None, instruct=None, base=None, added_tokens=()):
+    """Write a pair under `folder`, and return the instruct's folder and the base's.
+
+    `both`, `instruct` and `base` are settings for the models' configurations.
+    """
+    folder, both = Path(folder), both or {}
+    tuned = AutoTokenizer.from_pretrained(INSTRUCT)
+    tuned.add_tokens(list(added_tokens))
+    plain = AutoTokenizer.from_pretrained(BASE)
+    return (
+        write_model(folder / "instruct", family, tuned, seed=1, stop_id=2, **both | (instruct or {})),
+        write_model(folder / "base", family, plain, seed=2, stop_id=0, **both | (base or {})),
+    )
