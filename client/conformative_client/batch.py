@@ -1,0 +1,128 @@
+"""Works through the samples that a run folder lacks, storing each as it arrives."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from conformative_client.bodies import build_request, for_model, sample_seed
+from conformative_client.endpoint import Endpoint
+from conformative_client.progress import Progress
+from conformative_client.prompts import Prompt
+from conformative_client.replies import Completion, Fatal, Rejected
+from conformative_client.run import FAILURES, Failure, IncompleteRun, Manifest, Run, Sample
+from conformative_client.sender import Sender
+from conformative_client.settings import Server
+from conformative_client.writer import Log, open_logs
+
+_MAX_FAILING_STREAK = 50  # prompts
+
+
+class _Job(NamedTuple):
+    prompt: Prompt
+    sample_index: int
+    seed: int
+    path: str
+    body: dict[str, Any]
+
+
+class Batch:
+    """One pass over a locked run folder."""
+
+    def __init__(
+        self, run: Run, manifest: Manifest, endpoint: Endpoint, server: Server, progress: Progress
+    ) -> None:
+        self._run, self._manifest, self._progress = run, manifest, progress
+        self._endpoint, self._concurrency = endpoint, server.concurrency
+        self._sender = Sender(endpoint, manifest.model, server, progress.retrying)
+        self._failed_before: set[str] = set()
+        self._failing_streak: set[str] = set()
+        self._last_failure = ""
+
+    async def complete(self, prompts: Sequence[Prompt]) -> None:
+        """Return once every prompt has its samples, or raise `IncompleteRun`."""
+        n = self._manifest.n
+        total = len(prompts) * n
+        with open_logs(self._run, self._manifest) as logs:
+            stored = {(s.prompt_id, s.index) for s in self._run.samples() if s.index < n}
+            self._failed_before = {failure.prompt_id for failure in self._run.failures()}
+            jobs = self._jobs(prompts, stored)
+            self._progress.start(len(stored), total)
+            cause = None
+            try:
+                async with asyncio.TaskGroup() as workers:
+                    for _ in range(min(self._concurrency, total - len(stored))):
+                        workers.create_task(self._work(jobs, *logs))
+            except* Fatal as errors:
+                cause = f"Stopped: {errors.exceptions[0]}"
+            except* OSError as errors:
+                cause = f"Stopped: cannot write ({errors.exceptions[0]})"
+            finally:
+                self._progress.close()
+        if missing := total - self._progress.done:
+            cause = cause or f"{FAILURES} lists why; the last was {self._last_failure}"
+            raise IncompleteRun(
+                f"{self._run.path}: {missing} of {total} samples are missing. {cause}. "
+                "Run the same command again to fetch only those.",
+                self._run,
+            )
+
+    def _jobs(self, prompts: Sequence[Prompt], stored: set[tuple[str, int]]) -> Iterator[_Job]:
+        """Prompt by prompt, so that each one's samples find it in the server's prefix cache."""
+        for prompt in prompts:
+            path, body = build_request(prompt, self._manifest.settings)
+            body = for_model(body, self._manifest.model)
+            for index in range(self._manifest.n):
+                if (prompt.id, index) not in stored:
+                    seed = sample_seed(body.get("seed", 0), index)
+                    seeded = body | {"seed": seed} if "seed" in body else body
+                    yield _Job(prompt, index, seed, path, seeded)
+
+    async def _work(self, jobs: Iterator[_Job], samples: Log, failures: Log) -> None:
+        async with self._endpoint.connect() as client:
+            for job in jobs:
+                try:
+                    completion = await self._sender.send(client, job.path, job.body)
+                except (Rejected, Fatal) as error:
+                    index, problem = job.sample_index, str(error)
+                    failures.append(Failure(prompt_id=job.prompt.id, index=index, error=problem))
+                    if isinstance(error, Fatal):
+                        raise
+                    self._note_failure(job.prompt.id, problem)
+                else:
+                    samples.append(_sample(job, completion))
+                    self._failing_streak.clear()
+                    self._progress.sampled(completion.completion_tokens or 0)
+
+    def _note_failure(self, prompt_id: str, problem: str) -> None:
+        self._progress.failed(prompt_id, problem)
+        self._last_failure = f"prompt {prompt_id}: {problem}"
+        # Known failures do not count, or a stretch of bad prompts would stop every run at itself.
+        if prompt_id not in self._failed_before:
+            self._failing_streak.add(prompt_id)
+        if len(self._failing_streak) >= max(_MAX_FAILING_STREAK, 2 * self._concurrency):
+            raise Fatal(f"{len(self._failing_streak)} prompts in a row failed, with {problem}")
+
+
+def _sample(job: _Job, completion: Completion) -> Sample:
+    prompt = job.prompt
+    fields = {
+        "prompt_id": prompt.id,
+        "index": job.sample_index,
+        "prompt": prompt.prompt,
+        "incipit": prompt.incipit,
+        "text": prompt.incipit + completion.text,
+        "reasoning": completion.reasoning,
+        "finish_reason": completion.finish_reason,
+        "prompt_tokens": completion.prompt_tokens,
+        "completion_tokens": completion.completion_tokens,
+        "seed": job.seed,
+        **completion.extras,
+    }
+    inputs = {"messages": prompt.messages, "base_prompt": prompt.base_prompt}
+    fields |= {name: value for name, value in inputs.items() if value}
+    for name, value in prompt.columns.items():
+        # In any letter case, since that is how tables are read back.
+        while name.casefold() in fields or name in fields:
+            name = f"input_{name}"
+        fields[name] = value
+    return Sample.model_validate(fields)

@@ -1,0 +1,128 @@
+"""What a server's reply means: a completion, or one of three kinds of failure."""
+
+import time
+from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple
+
+import httpx
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
+
+_MAX_ERROR_CHARS = 400
+
+
+class Rejected(Exception):
+    """This request failed, and would again. Others may not."""
+
+
+class Transient(Exception):
+    """This request may succeed later."""
+
+    def __init__(self, problem: str, status: int | None = None, retry_after_s: float = 0) -> None:
+        super().__init__(problem)
+        self.status = status  # None when no whole reply came
+        self.retry_after_s = retry_after_s
+
+
+class Fatal(Exception):
+    """No request can succeed until the user changes something."""
+
+
+class Completion(NamedTuple):
+    text: str
+    reasoning: str | None
+    finish_reason: str
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    extras: dict[str, Any]  # logprobs and tool calls, when the request asked for them
+
+
+class _Message(BaseModel):
+    content: str | None = None
+    reasoning: str | None = Field(
+        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    refusal: str | None = None
+    tool_calls: Any = None
+
+
+class _Choice(BaseModel):
+    text: str | None = None
+    message: _Message = _Message()
+    finish_reason: str | None = None
+    logprobs: Any = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Reply(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+
+
+def parse_completion(response: httpx.Response) -> Completion:
+    try:
+        reply = _Reply.model_validate_json(response.content)
+    except ValidationError:
+        raise Transient(f"not a completion: {error_text(response)}", response.status_code) from None
+    choice, usage = reply.choices[0], reply.usage or _Usage()
+    message, finish_reason = choice.message, choice.finish_reason
+    # A vLLM server that is shutting down answers 200, with the text so far and "abort".
+    if finish_reason in (None, "abort", "error"):
+        raise Transient(f"the reply broke off (finish_reason {finish_reason})")
+    if finish_reason == "content_filter" or message.refusal:
+        raise Rejected(f"the server withheld the text: {message.refusal or finish_reason}")
+    text, reasoning = message.content if choice.text is None else choice.text, message.reasoning
+    if text and not reasoning:
+        text, reasoning = _split_reasoning(text)
+    if not text and not message.tool_calls:
+        if finish_reason == "length":
+            raise Rejected("the tokens ran out before the text began. Raise --max-tokens")
+        # An empty string that took a token is a model ending its turn at once, which is a result.
+        if reasoning or text is None or usage.completion_tokens == 0:
+            raise Rejected("the reply has no text")
+    extras = {"logprobs": choice.logprobs, "tool_calls": message.tool_calls}
+    return Completion(
+        text or "",
+        reasoning or None,
+        str(finish_reason),
+        usage.prompt_tokens,
+        usage.completion_tokens,
+        {name: value for name, value in extras.items() if value},
+    )
+
+
+def error_text(response: httpx.Response) -> str:
+    """The message of an OpenAI-shaped error, or else the body, as one short printable line."""
+    try:
+        text = str(response.json()["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        text = response.text
+    # Some servers quote the key that they were sent.
+    if key := response.request.headers.get("Authorization", "").partition(" ")[2]:
+        text = text.replace(key, "[key]")
+    line = " ".join(text.split())[:_MAX_ERROR_CHARS]
+    return "".join(filter(str.isprintable, line)).rstrip(".") or response.reason_phrase
+
+
+def retry_after_s(response: httpx.Response) -> float:
+    """The Retry-After header, which is a number of seconds or a date; 0 without one."""
+    value = response.headers.get("Retry-After", "")
+    if value.replace(".", "", 1).isdecimal():
+        return float(value)
+    try:
+        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+    except ValueError:
+        return 0.0
+
+
+def _split_reasoning(text: str) -> tuple[str, str | None]:
+    """Without a reasoning parser, a server leaves the model's <think> block in the text."""
+    before, closed, after = text.partition("</think>")
+    opened = before.lstrip().startswith("<think>")
+    # Some chat templates open the block themselves, so only its end shows.
+    if opened or (closed and "<think>" not in before):
+        return after.lstrip(), before.strip().removeprefix("<think>").strip()
+    return text, None

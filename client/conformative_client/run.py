@@ -1,0 +1,146 @@
+"""A run folder's contents, and how to read them. Reading is safe while a run goes on."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from conformative import UserError
+from conformative_client.settings import Settings, Shard
+
+MANIFEST, SAMPLES, FAILURES = "manifest.json", "samples.jsonl", "failures.jsonl"
+
+_Line = TypeVar("_Line", bound=BaseModel)
+
+
+class Sample(BaseModel):
+    """One line of `samples.jsonl`. The input's other columns follow these fields."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    prompt_id: str
+    index: int  # from 0, within its prompt
+    prompt: str  # as in the input, before any template
+    incipit: str
+    text: str  # the whole reply: the incipit, then the model's continuation
+    reasoning: str | None = None
+    finish_reason: str
+    prompt_tokens: int | None = None  # None when the server does not say
+    completion_tokens: int | None = None
+    seed: int
+
+    @property
+    def continuation(self) -> str:
+        """The part of `text` that the model wrote."""
+        return self.text[len(self.incipit) :]
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+
+class Failure(BaseModel):
+    """One line of `failures.jsonl`: a sample that a run gave up on."""
+
+    prompt_id: str
+    index: int
+    error: str
+
+
+class ServedModel(BaseModel):
+    """What the server says of the model, less what changes at each start."""
+
+    id: str
+    root: str | None = None  # the checkpoint behind the name, which vLLM reports
+    conformative: dict[str, Any] | None = None  # the pair and its options; None on other servers
+
+
+class Manifest(BaseModel):
+    format_version: Literal[1] = 1
+    client_version: str
+    model: ServedModel
+    settings: Settings  # with the model and gamma that were sent
+    input_sha256: str
+    num_prompts: int  # in this shard
+    shard: Shard
+    n: int  # as last asked for
+
+    def differences(self, other: "Manifest") -> list[str]:
+        """Why `other`'s samples would not belong with these, whatever their shards."""
+        ours, theirs = self._identity(), other._identity()
+        return [
+            f"{name} was {json.dumps(ours.get(name))}, now {json.dumps(theirs.get(name))}"
+            for name in ours | theirs
+            if ours.get(name) != theirs.get(name)
+        ]
+
+    def _identity(self) -> dict[str, Any]:
+        pair = self.model.conformative or {}
+        return {
+            **self.settings.model_dump(),
+            "the served checkpoint": self.model.root,
+            **{f"the server's {name}": value for name, value in pair.items()},
+            "the prompts' hash": self.input_sha256[:16],
+        }
+
+
+class Run:
+    """A folder that `generate` wrote or is writing."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+
+    @property
+    def manifest(self) -> Manifest:
+        path = self.path / MANIFEST
+        if not path.is_file():
+            raise UserError(f"{self.path}: not a run folder, since it has no {MANIFEST}.")
+        try:
+            return Manifest.model_validate_json(path.read_bytes())
+        except (ValidationError, UserError) as error:
+            cause = _first_problem(error) if isinstance(error, ValidationError) else error
+            raise UserError(f"{path}: damaged, or from a newer version ({cause}).") from None
+
+    def samples(self) -> Iterator[Sample]:
+        """Stream the samples in the order that they arrived."""
+        return self._lines(SAMPLES, Sample)
+
+    def failures(self) -> list[Failure]:
+        """The latest failure of each sample that no later run has made good."""
+        latest = {(f.prompt_id, f.index): f for f in self._lines(FAILURES, Failure)}
+        for sample in self.samples() if latest else ():
+            latest.pop((sample.prompt_id, sample.index), None)
+        return list(latest.values())
+
+    def _lines(self, name: str, kind: type[_Line]) -> Iterator[_Line]:
+        path = self.path / name
+        if not path.exists():
+            return
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                # A line without its end is a write in progress, or one that a kill cut short.
+                if not line.endswith(b"\n"):
+                    return
+                try:
+                    if line.strip():
+                        yield kind.model_validate_json(line)
+                except ValidationError as error:
+                    raise UserError(
+                        f"{path}:{number}: damaged ({_first_problem(error)}). "
+                        "Delete the line, and the next run makes that sample again."
+                    ) from None
+
+
+class IncompleteRun(UserError):
+    """Some samples are missing. Those that arrived are in `run`, and the same call resumes."""
+
+    def __init__(self, message: str, run: Run) -> None:
+        super().__init__(message)
+        self.run = run
+
+
+def _first_problem(error: ValidationError) -> str:
+    first = error.errors()[0]
+    return ": ".join([*map(str, first["loc"]), first["msg"]])

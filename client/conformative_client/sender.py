@@ -1,0 +1,89 @@
+"""Retries, and backing off from a server that is full."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+
+from conformative_client.endpoint import Endpoint
+from conformative_client.replies import Completion, Fatal, Rejected, Transient
+from conformative_client.run import ServedModel
+from conformative_client.settings import Server
+
+_MAX_BACKOFF_FACTOR = 30
+_MAX_RETRY_AFTER_S = 900
+_REPLIES_PER_REGAINED_SLOT = 8
+
+
+class Sender:
+    """Sees requests through, with as many in flight as the server will take.
+
+    A 429 while other requests are in flight says only that we sent too many. It costs a slot,
+    which later replies win back, and not one of the sample's retries: otherwise a queue shorter
+    than `concurrency` would fail samples on a healthy server.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        model: ServedModel,
+        server: Server,
+        on_retry: Callable[[str], None],
+    ) -> None:
+        self._endpoint, self._model = endpoint, model
+        self._server, self._on_retry = server, on_retry
+        self._slots = asyncio.Semaphore(server.concurrency)
+        self._num_in_flight = self._num_withheld = self._num_replies = 0
+
+    async def send(self, client: httpx.AsyncClient, path: str, body: Any) -> Completion:
+        """Raises `Rejected` if this sample cannot be had, and `Fatal` if none can."""
+        num_failures = 0
+        may_have_restarted = False
+        while True:
+            try:
+                if may_have_restarted:
+                    await self._endpoint.confirm_model(client, self._model)
+                    may_have_restarted = False
+                return await self._attempt(client, path, body)
+            except Transient as error:
+                num_failures += not isinstance(error, _Crowded)
+                if error.retry_after_s > _MAX_RETRY_AFTER_S:
+                    raise Fatal(f"{error} (try in {error.retry_after_s:.0f} s)") from None
+                if num_failures > self._server.retries:
+                    # Still set, it means that not even the model list came: the server is down.
+                    kind = Fatal if may_have_restarted else Rejected
+                    raise kind(f"{error} (tried {num_failures} times)") from None
+                may_have_restarted |= error.status != 429
+                self._on_retry(str(error))
+                await asyncio.sleep(max(error.retry_after_s, self._backoff_s(num_failures)))
+
+    async def _attempt(self, client: httpx.AsyncClient, path: str, body: Any) -> Completion:
+        await self._slots.acquire()
+        self._num_in_flight += 1
+        num_freed = 1
+        try:
+            completion = await self._endpoint.complete(client, path, body)
+            self._num_replies += 1
+            if self._num_withheld and self._num_replies % _REPLIES_PER_REGAINED_SLOT == 0:
+                num_freed = 2
+            return completion
+        except Transient as error:
+            if error.status != 429 or self._num_in_flight == 1:
+                raise
+            num_freed = 0
+            raise _Crowded(str(error), error.status, error.retry_after_s) from None
+        finally:
+            self._num_in_flight -= 1
+            self._num_withheld += 1 - num_freed
+            for _ in range(num_freed):
+                self._slots.release()
+
+    def _backoff_s(self, num_failures: int) -> float:
+        factor = min(2 ** max(num_failures - 1, 0), _MAX_BACKOFF_FACTOR)
+        return self._server.backoff_s * factor * random.uniform(0.75, 1.25)
+
+
+class _Crowded(Transient):
+    """A 429 that our own other requests explain."""
