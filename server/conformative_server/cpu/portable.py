@@ -21,10 +21,11 @@ class PortableCpuPlatform(CpuPlatform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode
+        from vllm.config.utils import is_runtime_default
 
         compilation = vllm_config.compilation_config
         compilation.custom_ops = ["none"]
-        if compilation.mode is None:  # Compiling takes minutes, and our kernels are as fast.
+        if is_runtime_default(compilation.mode):  # Compiling takes minutes and gains nothing.
             compilation.mode = CompilationMode.NONE
 
     @classmethod
