@@ -6,6 +6,7 @@ for sample in run.samples():  # later: Run("runs/a").samples()
     print(sample.text)  # sample.incipit + sample.continuation
 """
 
+from conformative_client.exporting import export
 from conformative_client.generation import agenerate, generate
 from conformative_client.prompts import Prompt, read_prompts
 from conformative_client.records import Record, read_records
@@ -25,6 +26,7 @@ __all__ = [
     "Settings",
     "Shard",
     "agenerate",
+    "export",
     "generate",
     "read_prompts",
     "read_records",

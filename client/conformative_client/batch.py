@@ -20,7 +20,6 @@ _MAX_FAILING_STREAK = 50  # prompts
 class _Job(NamedTuple):
     prompt: Prompt
     sample_index: int
-    seed: int
     path: str
     body: dict[str, Any]
 
@@ -73,9 +72,8 @@ class Batch:
             body = for_model(body, self._manifest.model)
             for index in range(self._manifest.n):
                 if (prompt.id, index) not in stored:
-                    seed = sample_seed(body.get("seed", 0), index)
-                    seeded = body | {"seed": seed} if "seed" in body else body
-                    yield _Job(prompt, index, seed, path, seeded)
+                    seed = {"seed": sample_seed(body["seed"], index)} if "seed" in body else {}
+                    yield _Job(prompt, index, path, body | seed)
 
     async def _work(self, jobs: Iterator[_Job], samples: Log, failures: Log) -> None:
         async with self._endpoint.connect() as client:
@@ -115,7 +113,7 @@ def _sample(job: _Job, completion: Completion) -> Sample:
         "finish_reason": completion.finish_reason,
         "prompt_tokens": completion.prompt_tokens,
         "completion_tokens": completion.completion_tokens,
-        "seed": job.seed,
+        "seed": job.body.get("seed"),
         **completion.extras,
     }
     inputs = {"messages": prompt.messages, "base_prompt": prompt.base_prompt}

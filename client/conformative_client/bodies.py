@@ -10,24 +10,19 @@ from conformative import UserError
 from conformative_client.prompts import Prompt
 from conformative_client.run import ServedModel
 from conformative_client.settings import Format, Settings
+from conformative_server.options import Options  # needs pydantic alone
 
 PAPER_TEMPLATES: dict[Format, str] = {
     "chat": "Writing prompt: {prompt}\n\nWrite a story",
     "completion": "Writing prompt: {prompt}\n\nThe story is as follows: {incipit}",
 }
 
-_PLACEHOLDER = re.compile(r"(\s*)\{(\w+)\}")
+_PLACEHOLDER = re.compile(r"(\s*)\{(\w[\w -]*)\}")
 _SEED_RANGE = 2**31  # what every server, JavaScript and a spreadsheet all hold exactly
 _HAVE_OPTIONS = {"model", "gamma", "temperature", "top_p", "max_tokens", "seed"}
 _FIXED = {"n": 1, "stream": False, "echo": False, "prompt": None, "messages": None}
 # Another server would ignore these without a word, and so return ordinary samples.
-_ONLY_OURS = {
-    "base_context",
-    "base_prompt",
-    "control_tokens",
-    "mix_before_truncation",
-    "mix_reasoning",
-}
+_ONLY_OURS = {*Options.model_fields, "base_prompt"} - {"gamma", "truncate", "typical_p"}
 
 
 def check_settings(settings: Settings) -> None:
@@ -41,6 +36,14 @@ def check_settings(settings: Settings) -> None:
         raise UserError(
             f'the template "{settings.template}" has no {{prompt}}. Add one, or use "paper".'
         )
+
+
+def check_prompt(prompt: Prompt, settings: Settings) -> None:
+    _, body = build_request(prompt, settings)
+    try:
+        json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
+    except (TypeError, ValueError) as error:
+        raise prompt.error(f"its request cannot be sent as JSON ({error}).") from None
 
 
 def resolve(settings: Settings, model: ServedModel) -> Settings:
@@ -70,7 +73,7 @@ def build_request(prompt: Prompt, settings: Settings) -> tuple[str, dict[str, An
         **(_chat(prompt, settings) if format_ == "chat" else _completion(prompt, settings)),
     }
     if prompt.base_prompt:
-        body["base_prompt"] = prompt.base_prompt
+        body["base_prompt"] = _base_prompt(prompt)
     if body.get("max_completion_tokens") is not None:
         del body["max_tokens"]  # OpenAI refuses the two together
     path = "chat/completions" if format_ == "chat" else "completions"
@@ -82,7 +85,7 @@ def for_model(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
     if model.conformative is not None:
         return body
     fields = _with_xargs(body)
-    ignored = [name for name in fields if name in _ONLY_OURS or name.startswith("gamma_")]
+    ignored = [name for name in fields if name in _ONLY_OURS]
     if fields.get("gamma", 1) != 1:
         ignored.insert(0, f"gamma {fields['gamma']}")
     if ignored:
@@ -144,6 +147,14 @@ def _completion(prompt: Prompt, settings: Settings) -> dict[str, Any]:
     elif not template.endswith("{incipit}"):
         raise UserError("the model continues the incipit, so the template must end with {incipit}.")
     return {"prompt": _fill(template, prompt)}
+
+
+def _base_prompt(prompt: Prompt) -> str:
+    """Both models continue the same reply, so the base must read the incipit too."""
+    text, incipit = prompt.base_prompt, prompt.incipit
+    if text.endswith(incipit):
+        return text
+    return text + incipit if text[-1].isspace() or incipit[0].isspace() else f"{text} {incipit}"
 
 
 def _fill(template: str, prompt: Prompt) -> str:

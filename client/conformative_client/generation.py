@@ -8,7 +8,13 @@ from pathlib import Path
 
 from conformative import UserError
 from conformative_client.batch import Batch
-from conformative_client.bodies import build_request, check_settings, for_model, resolve
+from conformative_client.bodies import (
+    build_request,
+    check_prompt,
+    check_settings,
+    for_model,
+    resolve,
+)
 from conformative_client.endpoint import Endpoint
 from conformative_client.progress import Progress
 from conformative_client.prompts import Prompt, identify, input_hash
@@ -45,7 +51,7 @@ async def agenerate(
     input_sha256 = input_hash(every_prompt)
     check_settings(settings)
     for prompt in every_prompt:
-        build_request(prompt, settings)
+        check_prompt(prompt, settings)
 
     endpoint, display = Endpoint(server), Progress(progress)
     model = await endpoint.find_model(settings.model, display.notify)

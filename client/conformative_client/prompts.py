@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from conformative import UserError
-from conformative_client.records import Record, read_records
+from conformative_client.records import Record, no_column, read_records
 from conformative_client.settings import Format
 
 _OPTIONAL = ("id", "custom_id", "incipit", "base_prompt")
+_REMEDY = ", or name it with --prompt-field"
 _BATCH_FORMATS: dict[str, Format] = {
     "/v1/chat/completions": "chat",
     "/v1/completions": "completion",
@@ -26,7 +27,7 @@ class Prompt:
     id: str = ""  # unique in a run; by default the prompt's position, from 1
     incipit: str = ""  # the reply's opening words, which the model continues
     messages: list[dict[str, Any]] | None = None  # a conversation, sent without a template
-    base_prompt: str = ""  # what the base model reads instead of the prompt
+    base_prompt: str = ""  # what the base model reads instead of the prompt, before the incipit
     columns: dict[str, Any] = field(default_factory=dict)  # copied to each sample
     body: dict[str, Any] = field(default_factory=dict)  # request fields; they beat the settings
     format: Format | None = None  # beats the settings' format
@@ -38,7 +39,7 @@ class Prompt:
 
 def read_prompts(path: Path | str, prompt_field: str = "prompt") -> list[Prompt]:
     """Read and check a whole prompt file; see `read_records` for the formats."""
-    records = read_records(path, (prompt_field, "messages", "body"), _OPTIONAL)
+    records = read_records(path, (prompt_field, "messages", "body"), _OPTIONAL, _REMEDY)
     prompts = identify(_parse(record, prompt_field) for record in records)
     if not prompts:
         raise UserError(f"{path}: the file holds no prompts.")
@@ -90,9 +91,7 @@ def _parse(record: Record, prompt_field: str) -> Prompt:
     if isinstance(columns.get(prompt_field), list) and not columns.get("messages"):
         columns["messages"] = columns.pop(prompt_field)  # as chat data sets on the Hub have it
     if prompt_field not in columns and "messages" not in columns:
-        raise record.error(
-            f'no "{prompt_field}" field (found: {", ".join(columns)}). Name one with --prompt-field.'
-        )
+        raise record.error(no_column(prompt_field, columns, _REMEDY))
     text = take_text(prompt_field)
     messages = _messages(record, columns.pop("messages", None))
     if messages and messages[-1]["role"] == "assistant":
@@ -131,6 +130,10 @@ def _messages(record: Record, value: Any) -> list[dict[str, Any]] | None:
         raise record.error(problem) from None
     if not isinstance(turns, list) or not all(map(_is_turn, turns)):
         raise record.error(problem)
+    turns = [turn | {"role": turn["role"].strip().lower()} for turn in turns]
+    # A chat template takes any role, and the model would then answer no one.
+    if "user" not in (roles := [turn["role"] for turn in turns]):
+        raise record.error(f'"messages" has no "user" turn (found: {", ".join(roles)}).')
     return turns
 
 

@@ -14,6 +14,7 @@ from conformative import UserError
 
 _HEADER_SEARCH_LINES = 30  # room for a title and export details above a table
 _MAX_CELL_CHARS = 2**31 - 1  # the csv module's own limit is shorter than a long story
+_NO_SEPARATOR = "\x1f"
 _SPACE = re.compile(r"\s*")
 
 _Rows = Iterator[tuple[int, Any]]
@@ -32,8 +33,12 @@ class Record(NamedTuple):
         return UserError(f"{self.place}: {problem}")
 
 
+class _NoColumn(Exception):
+    """Holds a line's number and the names found on it."""
+
+
 def read_records(
-    path: Path | str, columns: Sequence[str], optional: Sequence[str] = ()
+    path: Path | str, columns: Sequence[str], optional: Sequence[str] = (), remedy: str = ""
 ) -> Iterator[Record]:
     """Stream the rows of a UTF-8 file, whose extension gives its format. Empty rows are skipped.
 
@@ -41,6 +46,7 @@ def read_records(
     the first. Names in `columns` and `optional` match in any letter case, come back as spelled
     here, and have their text in Unicode NFC. Table cells and plain lines are stripped strings;
     JSON values keep their types and spaces. Only a JSON array is held in memory whole.
+    `remedy` ends the message about a missing column.
     """
     path = Path(path)
     known = {name.casefold(): name for name in (*columns, *optional)}
@@ -50,8 +56,11 @@ def read_records(
                 record = Record(path, line, {})
                 _fill(record, {columns[0]: row} if isinstance(row, str) else row, known)
                 if not any(name in record.fields for name in columns):
-                    raise record.error(_no_column(columns, record.fields))
+                    raise _NoColumn(line, record.fields)
                 yield record
+    except _NoColumn as error:
+        line, found = error.args
+        raise UserError(f"{path}:{line}: {no_column(columns[0], found, remedy)}") from None
     except UnicodeDecodeError:
         raise UserError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
 
@@ -62,7 +71,7 @@ def _rows(path: Path, file: TextIO, columns: Sequence[str]) -> _Rows:
             return _table_rows(path, file, columns)
         case ".json" | ".jsonl" | ".ndjson":
             return _json_rows(path, file)
-        case ".txt" | ".text" | "":
+        case ".txt":
             return ((line, text.strip()) for line, text in enumerate(file, 1) if text.strip())
     raise UserError(f"{path}: unknown file type. Use .jsonl, .json, .csv, .tsv or .txt.")
 
@@ -79,9 +88,9 @@ def _fill(record: Record, row: Any, known: dict[str, str]) -> None:
         record.fields[name or key] = value
 
 
-def _no_column(columns: Sequence[str], found: Iterable[str]) -> str:
+def no_column(column: str, found: Iterable[str], remedy: str) -> str:
     names = ", ".join(name[:40] for name in found) or "nothing"
-    return f'no "{columns[0]}" field (found: {names}). Rename the right one to "{columns[0]}".'
+    return f'no "{column}" field (found: {names}). Rename the right one to "{column}"{remedy}.'
 
 
 def _json_rows(path: Path, file: TextIO) -> _Rows:
@@ -139,12 +148,12 @@ def _table_rows(path: Path, file: TextIO, columns: Sequence[str]) -> _Rows:
             cells = [cell.strip() for cell in row] + [""] * (len(header) - len(row))
             if any(cells[len(header) :]):
                 raise csv.Error(f"{len(row)} cells under {len(header)} column names")
-            if any(cells):
+            if "".join(cells) not in ("", "```"):  # the end of a fence, if pasted from a chat
                 yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
             line = header_line + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
-            f"{path}:{line}: {error}. Put a cell that holds {delimiter!r} or a quote inside "
+            f"{path}:{line}: {error}. Put a cell that holds the separator or a quote inside "
             "double quotes, and double the quotes in it."
         ) from None
 
@@ -154,15 +163,22 @@ def _find_header(path: Path, top: list[str], columns: Sequence[str]) -> tuple[in
     wanted = {name.casefold() for name in columns}
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     widest: tuple[int, list[str]] = (1, [])
+    alone = None
     for line, text in enumerate(top, 1):
         for delimiter in delimiters:
             row = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
             cells = [cell.strip() for cell in row]
             if wanted & {cell.casefold() for cell in cells}:
+                if len(cells) == 1:  # a title, if a wider header follows
+                    alone = alone or (line, _NO_SEPARATOR, cells)
+                    wanted = {columns[0].casefold()}
+                    break
                 while not cells[-1]:
                     cells.pop()
                 return line, delimiter, cells
             names = [cell for cell in cells if cell]
             if len(names) > len(widest[1]) and (len(widest[1]) < 2 or line == widest[0]):
                 widest = (line, names)
-    raise UserError(f"{path}:{widest[0]}: {_no_column(columns, widest[1])}")
+    if alone:  # one column has no separator, so its commas are text
+        return alone
+    raise _NoColumn(*widest)

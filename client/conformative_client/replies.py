@@ -5,7 +5,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
 import httpx
-from pydantic import AliasChoices, BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 _MAX_ERROR_CHARS = 400
 
@@ -38,9 +38,8 @@ class Completion(NamedTuple):
 
 class _Message(BaseModel):
     content: str | None = None
-    reasoning: str | None = Field(
-        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
-    )
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # its name on some servers
     refusal: str | None = None
     tool_calls: Any = None
 
@@ -74,7 +73,8 @@ def parse_completion(response: httpx.Response) -> Completion:
         raise Transient(f"the reply broke off (finish_reason {finish_reason})")
     if finish_reason == "content_filter" or message.refusal:
         raise Rejected(f"the server withheld the text: {message.refusal or finish_reason}")
-    text, reasoning = message.content if choice.text is None else choice.text, message.reasoning
+    text = message.content if choice.text is None else choice.text
+    reasoning = message.reasoning or message.reasoning_content
     if text and not reasoning:
         text, reasoning = _split_reasoning(text)
     if not text and not message.tool_calls:

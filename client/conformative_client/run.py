@@ -29,7 +29,7 @@ class Sample(BaseModel):
     finish_reason: str
     prompt_tokens: int | None = None  # None when the server does not say
     completion_tokens: int | None = None
-    seed: int
+    seed: int | None  # None when the request was sent without one
 
     @property
     def continuation(self) -> str:
@@ -71,15 +71,19 @@ class Manifest(BaseModel):
         """Why `other`'s samples would not belong with these, whatever their shards."""
         ours, theirs = self._identity(), other._identity()
         return [
-            f"{name} was {json.dumps(ours.get(name))}, now {json.dumps(theirs.get(name))}"
+            f"{name} was {_shown(ours, name)}, now {_shown(theirs, name)}"
             for name in ours | theirs
-            if ours.get(name) != theirs.get(name)
+            if ours.get(name, ...) != theirs.get(name, ...)
         ]
 
     def _identity(self) -> dict[str, Any]:
-        pair = self.model.conformative or {}
+        settings, pair = self.settings.model_dump(), dict(self.model.conformative or {})
+        # The server's own gamma has no say, since each request names one.
+        pair |= {**pair.pop("settings", {}), "gamma": None}
+        extra_body = settings.pop("extra_body")
         return {
-            **self.settings.model_dump(),
+            **settings,
+            **{f"the extra body's {name}": value for name, value in extra_body.items()},
             "the served checkpoint": self.model.root,
             **{f"the server's {name}": value for name, value in pair.items()},
             "the prompts' hash": self.input_sha256[:16],
@@ -105,16 +109,20 @@ class Run:
 
     def samples(self) -> Iterator[Sample]:
         """Stream the samples in the order that they arrived."""
+        return (sample for _, sample in self.located_samples())
+
+    def located_samples(self) -> Iterator[tuple[int, Sample]]:
+        """`samples`, each with the offset in bytes of its line."""
         return self._lines(SAMPLES, Sample)
 
     def failures(self) -> list[Failure]:
         """The latest failure of each sample that no later run has made good."""
-        latest = {(f.prompt_id, f.index): f for f in self._lines(FAILURES, Failure)}
+        latest = {(f.prompt_id, f.index): f for _, f in self._lines(FAILURES, Failure)}
         for sample in self.samples() if latest else ():
             latest.pop((sample.prompt_id, sample.index), None)
         return list(latest.values())
 
-    def _lines(self, name: str, kind: type[_Line]) -> Iterator[_Line]:
+    def _lines(self, name: str, kind: type[_Line]) -> Iterator[tuple[int, _Line]]:
         path = self.path / name
         if not path.exists():
             return
@@ -125,7 +133,7 @@ class Run:
                     return
                 try:
                     if line.strip():
-                        yield kind.model_validate_json(line)
+                        yield file.tell() - len(line), kind.model_validate_json(line)
                 except ValidationError as error:
                     raise UserError(
                         f"{path}:{number}: damaged ({_first_problem(error)}). "
@@ -139,6 +147,10 @@ class IncompleteRun(UserError):
     def __init__(self, message: str, run: Run) -> None:
         super().__init__(message)
         self.run = run
+
+
+def _shown(values: dict[str, Any], name: str) -> str:
+    return json.dumps(values[name], ensure_ascii=False) if name in values else "unset"
 
 
 def _first_problem(error: ValidationError) -> str:

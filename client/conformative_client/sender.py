@@ -36,26 +36,22 @@ class Sender:
         self._server, self._on_retry = server, on_retry
         self._slots = asyncio.Semaphore(server.concurrency)
         self._num_in_flight = self._num_withheld = self._num_replies = 0
+        self._may_have_restarted = False
 
     async def send(self, client: httpx.AsyncClient, path: str, body: Any) -> Completion:
         """Raises `Rejected` if this sample cannot be had, and `Fatal` if none can."""
         num_failures = 0
-        may_have_restarted = False
         while True:
             try:
-                if may_have_restarted:
-                    await self._endpoint.confirm_model(client, self._model)
-                    may_have_restarted = False
                 return await self._attempt(client, path, body)
             except Transient as error:
                 num_failures += not isinstance(error, _Crowded)
+                self._may_have_restarted |= error.status != 429
                 if error.retry_after_s > _MAX_RETRY_AFTER_S:
                     raise Fatal(f"{error} (try in {error.retry_after_s:.0f} s)") from None
                 if num_failures > self._server.retries:
-                    # Still set, it means that not even the model list came: the server is down.
-                    kind = Fatal if may_have_restarted else Rejected
+                    kind = Fatal if isinstance(error, _Down) else Rejected
                     raise kind(f"{error} (tried {num_failures} times)") from None
-                may_have_restarted |= error.status != 429
                 self._on_retry(str(error))
                 await asyncio.sleep(max(error.retry_after_s, self._backoff_s(num_failures)))
 
@@ -64,6 +60,8 @@ class Sender:
         self._num_in_flight += 1
         num_freed = 1
         try:
+            if self._may_have_restarted:
+                await self._confirm_model(client)
             completion = await self._endpoint.complete(client, path, body)
             self._num_replies += 1
             if self._num_withheld and self._num_replies % _REPLIES_PER_REGAINED_SLOT == 0:
@@ -80,9 +78,21 @@ class Sender:
             for _ in range(num_freed):
                 self._slots.release()
 
+    async def _confirm_model(self, client: httpx.AsyncClient) -> None:
+        """A server that restarts may give the same name to another model."""
+        try:
+            await self._endpoint.confirm_model(client, self._model)
+        except Transient as error:
+            raise _Down(str(error), error.status, error.retry_after_s) from None
+        self._may_have_restarted = False
+
     def _backoff_s(self, num_failures: int) -> float:
         factor = min(2 ** max(num_failures - 1, 0), _MAX_BACKOFF_FACTOR)
         return self._server.backoff_s * factor * random.uniform(0.75, 1.25)
+
+
+class _Down(Transient):
+    """Not even the list of models came."""
 
 
 class _Crowded(Transient):

@@ -82,15 +82,16 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def _adopt(run: Run, manifest: Manifest) -> None:
     if not (run.path / MANIFEST).exists():
-        if (run.path / SAMPLES).exists():
-            raise UserError(f"{run.path}: has {SAMPLES} but no {MANIFEST}. Use another folder.")
+        for name in (SAMPLES, FAILURES):
+            if (run.path / name).exists():
+                raise UserError(f"{run.path}: has {name} but no {MANIFEST}. Use another folder.")
     elif (stored := run.manifest) == manifest:
         return
     else:
         differences = stored.differences(manifest)
         if stored.shard != manifest.shard:
             differences.append(f"shard was {stored.shard}, now {manifest.shard}")
-        if differences and next(run.samples(), None):
+        if differences and any(run.samples()):
             raise UserError(
                 f"{run.path}: cannot resume, because {'; '.join(differences)}. "
                 "Change that back, or use another folder."

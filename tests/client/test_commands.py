@@ -1,0 +1,91 @@
+import os
+import pty
+import re
+import subprocess
+import sys
+import termios
+from contextlib import suppress
+
+import pytest
+
+from conformative.__main__ import main
+from conformative_client import Run
+from tests.client.fake import error, story
+
+
+@pytest.fixture
+def conformative(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["conformative", *arguments])
+        return main()
+
+    return call
+
+
+def test_every_option_reaches_the_request(conformative, fake, tmp_path):
+    (tmp_path / "p.csv").write_text("idea,base_prompt\nRain,A tale:\nSnow,A poem:\n")
+    options = r"""
+        --out run --prompt-field idea --shard 2/2 --format completion --template {prompt}\nGo:
+        --model pair --gamma 0 --temperature 0 --top-p 0.5 --max-tokens 7 --extra-body {"top_k":3}
+    """
+    assert conformative("generate", "p.csv", "--url", fake.url, *options.split()) == 0
+    (stored,) = Run("run").samples()
+    assert fake.bodies == [
+        {
+            "model": "pair",
+            "prompt": "Snow\nGo:",
+            "base_prompt": "A poem:",
+            "gamma": 0,
+            "temperature": 0,
+            "top_p": 0.5,
+            "max_tokens": 7,
+            "top_k": 3,
+            "seed": stored.seed,
+        }
+    ]
+
+
+def test_an_excel_csv_gives_the_samples_of_a_clean_one(conformative, fake, tmp_path):
+    (tmp_path / "clean.csv").write_bytes(b'id,prompt\n1,"Rain, again"\n')
+    (tmp_path / "excel.csv").write_bytes(b"\xef\xbb\xbfID;Prompt\r\n1;Rain, again\r\n;\r\n")
+    for name in ("clean", "excel"):
+        assert conformative("generate", f"{name}.csv", "--url", fake.url, "--out", name) == 0
+    assert list(Run("excel").samples()) == list(Run("clean").samples()) != []
+
+
+def test_a_failure_sets_the_exit_code_and_export_reports_it(conformative, fake, tmp_path, capsys):
+    fake.respond = lambda body: error(400, "too long") if "bad" in str(body) else story(body)
+    (tmp_path / "p.txt").write_text("good\nother\nbad\n")
+    options = ["--url", fake.url, "--out", "run", "--shard", "1/2"]
+    assert conformative("generate", "p.txt", *options) == 1
+    shown = capsys.readouterr().err
+    assert re.search(r"^1/2 samples, [\d,]+ tokens/s, 1 failed$", shown, re.MULTILINE)
+    assert "prompt 3: HTTP 400: too long" in shown
+    assert "\r" not in shown
+    assert conformative("export", "run", "--out", "all.csv") == 0
+    assert capsys.readouterr() == (
+        "all.csv: 1 samples\n",
+        "Unfinished: 1 of 2 samples are missing.\nThis is 1 of the job's 2 shards.\n",
+    )
+
+
+def test_a_terminal_gets_a_bar_and_nothing_heavy_is_imported(fake, tmp_path):
+    (tmp_path / "p.txt").write_text("Rain\n")
+    code = (
+        "import sys; sys.modules.update(torch=None, numpy=None, vllm=None, transformers=None)\n"
+        "from conformative.__main__ import main; sys.exit(main())"
+    )
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    arguments = ["generate", "p.txt", "--url", fake.url, "--out", "run", "-n", "3"]
+    client = subprocess.run([sys.executable, "-c", code, *arguments], cwd=tmp_path, stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError):  # how Linux says that the terminal has closed
+        while chunk := os.read(screen, 4096):
+            shown += chunk
+    os.close(screen)
+    assert client.returncode == 0
+    assert re.search(r"100%\|.+\| 3/3 samples, [\d,]+ tokens/s, 00:00 left", shown.decode())

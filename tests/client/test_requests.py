@@ -1,0 +1,190 @@
+"""What is sent, and what is stored of the reply."""
+
+import asyncio
+import json
+
+import pytest
+
+from conformative import UserError
+from conformative_client import Prompt, Server, agenerate
+from tests.client.fake import FakeServer, choice, story
+
+
+def test_every_sampling_parameter_is_sent(sample, fake):
+    (stored,) = sample(["Rain"], temperature=0.7, extra_body={"top_k": 40}).samples()
+    assert fake.paths == ["/v1/chat/completions"]
+    assert fake.bodies == [
+        {
+            "model": "pair",
+            "messages": [{"role": "user", "content": "Rain"}],
+            "gamma": 0.5,
+            "temperature": 0.7,
+            "top_p": 0.95,
+            "max_tokens": 500,
+            "top_k": 40,
+            "seed": stored.seed,
+        }
+    ]
+
+
+def test_a_model_name_keeps_its_own_gamma(sample, fake):
+    assert sample(model="pair:instruct").manifest.settings.gamma == 1
+    assert fake.bodies[0]["gamma"] == 1
+
+
+def test_a_line_holds_the_sample_and_the_inputs_columns(sample, fake, out):
+    sample([Prompt("Rain", "r", "It", columns={"genre": "noir", "Text": "human"})])
+    assert json.loads((out / "samples.jsonl").read_text()) == {
+        "prompt_id": "r",
+        "index": 0,
+        "prompt": "Rain",
+        "incipit": "It",
+        "text": "It" + story(fake.bodies[0]),
+        "reasoning": None,
+        "finish_reason": "stop",
+        "prompt_tokens": 7,
+        "completion_tokens": 13,
+        "seed": fake.bodies[0]["seed"],
+        "genre": "noir",
+        "input_Text": "human",
+    }
+
+
+def test_a_chat_incipit_leaves_the_assistants_turn_open(sample, fake):
+    sample([Prompt("Rain", incipit="It fell")], template="paper", system="Be brief.")
+    (body,) = fake.bodies
+    assert body["messages"] == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Writing prompt: Rain\n\nWrite a story"},
+        {"role": "assistant", "content": "It fell"},
+    ]
+    assert (body["continue_final_message"], body["add_generation_prompt"]) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("template", "incipit", "expected"),
+    [
+        ("paper", "It", "Writing prompt: {id}\n\nThe story is as follows: It"),
+        ("paper", "", "Writing prompt: {id}\n\nThe story is as follows:"),
+        ("{prompt}", "", "{id}"),
+        ('{"a": 1} {Story type}: {prompt}', "It", '{"a": 1} noir: {id}\n\nIt'),
+    ],
+)
+def test_completion_templates(sample, fake, template, incipit, expected):
+    prompt = Prompt("{id}", incipit=incipit, columns={"story type": "noir"})
+    sample([prompt], format="completion", template=template)
+    assert (fake.paths[0], fake.bodies[0]["prompt"]) == ("/v1/completions", expected)
+
+
+@pytest.mark.parametrize(
+    ("base_prompt", "incipit", "expected"),
+    [
+        ("A tale:", "", "A tale:"),
+        ("A tale:", "It", "A tale: It"),
+        ("A tale:\n", "It", "A tale:\nIt"),
+        ("A tale: It", "It", "A tale: It"),
+    ],
+)
+def test_the_base_reads_its_prompt_and_the_incipit(sample, fake, base_prompt, incipit, expected):
+    sample([Prompt("Rain", incipit=incipit, base_prompt=base_prompt)])
+    assert fake.bodies[0]["base_prompt"] == expected
+
+
+def test_seeds_differ_by_run_prompt_and_index_and_by_nothing_else(sample, tmp_path):
+    def seeds(name, **options):
+        run = sample(["a", "a", "b"], tmp_path / name, n=4, **options)
+        return {(s.prompt_id, s.index): s.seed for s in run.samples()}
+
+    first = seeds("first")
+    assert seeds("again", concurrency=1, gamma=1) == first
+    assert len({*first.values(), *seeds("other", seed=1).values()}) == 24
+
+
+def test_a_field_left_out_is_neither_sent_nor_recorded(sample, fake):
+    (stored,) = sample(extra_body={"seed": None, "max_completion_tokens": 9}).samples()
+    assert stored.seed is None
+    assert not {"seed", "max_tokens"} & fake.bodies[0].keys()
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"content": "Rain.", "reasoning": "Hmm"},
+        {"content": "Rain.", "reasoning_content": "Hmm"},
+        {"content": "Rain.", "reasoning_content": None, "reasoning": "Hmm"},
+        {"content": "<think>\nHmm\n</think>\n\nRain."},
+        {"content": "Hmm</think>Rain."},
+    ],
+)
+def test_reasoning_is_stored_apart(sample, fake, message):
+    fake.script = [choice(**message)]
+    assert [(s.text, s.reasoning) for s in sample().samples()] == [("Rain.", "Hmm")]
+
+
+def test_a_prompts_samples_go_out_together_and_fill_the_server(sample, fake):
+    fake.delay_s = 0.1
+    sample(list("abcd"), n=4, concurrency=8)
+    assert fake.peak_in_flight == 8
+    assert sorted(body["messages"][0]["content"] for body in fake.bodies[:8]) == list("aaaabbbb")
+
+
+@pytest.mark.parametrize(
+    ("last", "options", "message"),
+    [
+        (Prompt("b"), {"template": "{prompt} {genre}"}, "prompt 2: the template needs {genre}"),
+        (Prompt("b", body={"n": 3}), {}, 'prompt 2: remove "n"'),
+        (Prompt("b", body={"min_p": float("nan")}), {}, "prompt 2: .* cannot be sent as JSON"),
+        (Prompt("\ud83d"), {}, "prompt 2: .* cannot be stored as JSON"),
+        ("b", {"template": "papre"}, "has no {prompt}"),
+        ("b", {"extra_body": {"vllm_xargs": {"gamma": 0}}}, 'set "gamma" with --gamma'),
+        ("b", {"extra_body": {"stream": True}}, 'remove "stream"'),
+        ("b", {"gamma": 1.5}, "gamma = 1.5"),
+        ("b", {"n": 0}, "n is 0"),
+    ],
+)
+def test_bad_input_is_refused_before_any_request(sample, fake, out, last, options, message):
+    with pytest.raises(UserError, match=message):
+        sample([Prompt("a", columns={"genre": "noir"}), last], **options)
+    assert not fake.bodies
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "named"),
+    [
+        ("a", {"gamma": 0.5}, "gamma 0.5"),
+        ("a", {"extra_body": {"control_tokens": "mix"}}, "control_tokens"),
+        (Prompt("a", body={"vllm_xargs": {"gamma": 0.2}}), {}, "gamma 0.2"),
+        (Prompt("a", base_prompt="b"), {}, "base_prompt"),
+    ],
+)
+def test_what_another_server_would_ignore_is_refused(sample, prompt, options, named):
+    with FakeServer(ours=False) as other, pytest.raises(UserError, match=f"{named} would be ign"):
+        sample([prompt], url=other.url, **options)
+    assert not other.bodies
+
+
+def test_another_server_gets_only_openais_fields(sample):
+    with FakeServer(ours=False) as other:
+        sample(url=other.url, gamma=1)
+    assert set(other.bodies[0]) == {
+        "model",
+        "messages",
+        "temperature",
+        "top_p",
+        "max_tokens",
+        "seed",
+    }
+
+
+def test_two_runs_share_an_event_loop(fake, tmp_path):
+    async def both():
+        server = Server(url=fake.url)
+        return await asyncio.gather(
+            *(agenerate([p], tmp_path / p, None, server, n=2) for p in "ab")
+        )
+
+    assert [[s.prompt for s in run.samples()] for run in asyncio.run(both())] == [
+        ["a", "a"],
+        ["b", "b"],
+    ]
