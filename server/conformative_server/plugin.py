@@ -14,7 +14,9 @@ def register() -> None:
     except UserError:
         return  # Other models still work. Loading a pair imports `engine`, which raises this again.
 
+    from conformative_server import api
     from conformative_server.engine import admission, configuration
 
     configuration.install()
     admission.install()
+    api.install()

@@ -1,0 +1,157 @@
+"""`conformative serve`: `vllm serve` with a pair, safe defaults and one-line errors."""
+
+import argparse
+import errno
+import json
+import os
+from typing import Any
+
+from pydantic import ValidationError
+
+from conformative import UserError
+from conformative_server import environment
+from conformative_server.options import Options
+from conformative_server.pair import DEFAULT_INSTRUCT, PairConfig, default_base
+
+USAGE = "conformative serve [INSTRUCT] [options] [flags of vllm serve]"
+VLLM_DEFAULTS = {
+    "model": DEFAULT_INSTRUCT,
+    "host": "127.0.0.1",
+    "shutdown_timeout": 120,
+    "enable_offline_docs": True,  # or /docs loads its scripts from another host
+    "disable_access_log_for_endpoints": "/health,/ping,/metrics",
+}
+
+
+def main(argv: list[str]) -> int:
+    if {"-h", "--help"} & set(argv):  # Answered without importing vLLM, which takes seconds.
+        description = f"Serve INSTRUCT (default: {DEFAULT_INSTRUCT}) mixed with its base model."
+        epilog = "--help=all lists vLLM's flags too. Set an API key in VLLM_API_KEY."
+        add_flags(argparse.ArgumentParser(None, USAGE, description, epilog)).print_help()
+        return 0
+
+    device = environment.prepare()
+    # The Rust front end has no options. Ruling it out also saves reading both configurations twice.
+    os.environ["VLLM_USE_RUST_FRONTEND"] = "0"
+    args = parse(argv)
+    pair = configure(args)
+    print(f"Serving {args.model} with the base {pair.base} on {device}.", flush=True)
+    try:
+        return run(args)
+    except ValidationError as error:
+        raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UserError(f"Port {args.port} is in use. Choose another with --port.") from None
+        raise
+
+
+def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    add = parser.add_argument_group(
+        "Conformative", "The pair and what callers may ask"
+    ).add_argument
+    add("--base", help="the base model's name or folder (default: known for common families)")
+    add("--base-revision", metavar="REVISION", help="a branch, tag or commit of the base")
+    add("--base-quantization", metavar="METHOD", help="as --quantization, for the base")
+    add(
+        "--gamma",
+        type=float,
+        help=f"the instruct model's weight where a request names none (default: {Options().gamma})",
+    )
+    add(
+        "--defaults",
+        type=json_object,
+        metavar="JSON",
+        help=f"defaults for any option: {', '.join(Options.model_fields)}",
+    )
+    add(
+        "--default-top-p",
+        dest="top_p",
+        type=float,
+        help="top-p for requests that truncate nothing "
+        f"(default: {PairConfig.model_fields['top_p'].default})",
+    )
+    add(
+        "--alias",
+        type=alias,
+        action="append",
+        default=[],
+        metavar="NAME=JSON",
+        help="""a model name that implies options, such as creative='{"gamma": 0.3}'; repeatable""",
+    )
+    add("--min-gamma", type=float, metavar="GAMMA", help="refuse requests below this gamma")
+    add("--expose-base", action="store_true", default=None, help="serve NAME:base and base_prompt")
+    add("--allow-no-key", action="store_true", help="listen beyond loopback without an API key")
+    return parser
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError
+    return value
+
+
+def alias(text: str) -> tuple[str, dict[str, Any]]:
+    name, _, options = text.partition("=")
+    if not name:
+        raise ValueError
+    return name, json_object(options)
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser(prog="conformative serve", usage=USAGE)
+    parser = make_arg_parser(add_flags(parser))
+    parser.set_defaults(**VLLM_DEFAULTS)
+    args = parser.parse_args(argv)
+    args.model = args.model_tag or args.model
+    return args
+
+
+def configure(args: argparse.Namespace) -> PairConfig:
+    """Turn our flags into vLLM's, in place. Raises `UserError` before anything is loaded."""
+    from conformative_server.api import access, limits, names
+
+    settings = args.hf_overrides.get("conformative", {})
+    settings |= {k: v for k in PairConfig.model_fields if (v := getattr(args, k, None)) is not None}
+    settings["base"] = settings.get("base") or default_base(args.model)
+    settings["aliases"] = settings.get("aliases", {}) | dict(args.alias)
+    if args.gamma is not None:
+        settings["defaults"] = settings.get("defaults", {}) | {"gamma": args.gamma}
+    pair = PairConfig.parse(settings)
+    args.hf_overrides = args.hf_overrides | pair.hf_overrides()
+
+    if args.grpc or args.grpc_port is not None:
+        raise UserError("vLLM's gRPC servers carry neither a pair's options nor its access checks.")
+    if args.allow_no_key:
+        os.environ[access.NO_KEY_VARIABLE] = "1"
+    access.api_keys(args)
+    limits.max_body_mb()
+    names.extra_names(args.served_model_name or [args.model], pair)
+    return pair
+
+
+def run(args: argparse.Namespace) -> int:
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.entrypoints.common.startup import cli_env_setup
+    from vllm.logger import configure_logging_from_args
+    from vllm.model_executor.models import registry
+    from vllm.platforms import current_platform
+
+    from conformative_server.api.lifecycle import engine_died
+
+    if current_platform.is_cpu():
+        # vLLM imports itself afresh, for the engine and to inspect each model class, only to keep
+        # CUDA out of this process. Guarded by test_a_first_start_imports_vllm_once.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+        registry._run_in_subprocess = lambda function: function()
+    cli_env_setup()
+    configure_logging_from_args(args)
+    command = ServeSubcommand()
+    command.validate(args)
+    command.cmd(args)
+    if engine_died.is_set():
+        raise UserError("The engine died. Its last messages are above.")
+    return 0
