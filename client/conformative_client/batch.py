@@ -35,6 +35,7 @@ class Batch:
         self._sender = Sender(endpoint, manifest.model, server, progress.retrying)
         self._failed_before: set[str] = set()
         self._failing_streak: set[str] = set()
+        self._ignored: set[str] = set()
         self._last_failure = ""
 
     async def complete(self, prompts: Sequence[Prompt]) -> None:
@@ -89,6 +90,9 @@ class Batch:
                 else:
                     samples.append(_sample(job, completion))
                     self._failing_streak.clear()
+                    for field in set(completion.ignored) - self._ignored:
+                        self._ignored.add(field)
+                        self._progress.notify(f'the server ignores "{field}"')
                     self._progress.sampled(completion.completion_tokens or 0)
 
     def _note_failure(self, prompt_id: str, problem: str) -> None:

@@ -34,6 +34,7 @@ class Completion(NamedTuple):
     prompt_tokens: int | None
     completion_tokens: int | None
     extras: dict[str, Any]  # logprobs and tool calls, when the request asked for them
+    ignored: list[str]  # request fields that the server says it does not know
 
 
 class _Message(BaseModel):
@@ -56,9 +57,14 @@ class _Usage(BaseModel):
     completion_tokens: int | None = None
 
 
+class _Settings(BaseModel):
+    ignored: list[str] = []
+
+
 class _Reply(BaseModel):
     choices: list[_Choice] = Field(min_length=1)
     usage: _Usage | None = None
+    conformative: _Settings = _Settings()
 
 
 def parse_completion(response: httpx.Response) -> Completion:
@@ -91,6 +97,7 @@ def parse_completion(response: httpx.Response) -> Completion:
         usage.prompt_tokens,
         usage.completion_tokens,
         {name: value for name, value in extras.items() if value},
+        reply.conformative.ignored,
     )
 
 

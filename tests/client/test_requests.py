@@ -7,7 +7,7 @@ import pytest
 
 from conformative import UserError
 from conformative_client import Prompt, Server, agenerate
-from tests.client.fake import FakeServer, choice, story
+from tests.client.fake import FakeServer, Reply, choice, story
 
 
 def test_every_sampling_parameter_is_sent(sample, fake):
@@ -119,6 +119,13 @@ def test_a_field_left_out_is_neither_sent_nor_recorded(sample, fake):
 def test_reasoning_is_stored_apart(sample, fake, message):
     fake.script = [choice(**message)]
     assert [(s.text, s.reasoning) for s in sample().samples()] == [("Rain.", "Hmm")]
+
+
+def test_a_field_that_the_server_ignores_is_reported_once(sample, fake, capsys):
+    reply = choice(content="Rain.").body | {"conformative": {"ignored": ["mirostat"]}}
+    fake.respond = lambda body: Reply(200, reply)
+    sample(n=3, extra_body={"mirostat": 2})
+    assert capsys.readouterr().err.count('the server ignores "mirostat"') == 1
 
 
 def test_a_prompts_samples_go_out_together_and_fill_the_server(sample, fake):
