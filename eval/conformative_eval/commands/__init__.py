@@ -1,0 +1,1 @@
+"""The `dataset`, `score`, `run` and `tune` commands."""

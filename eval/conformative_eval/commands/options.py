@@ -1,0 +1,53 @@
+"""The command-line form of `Scoring`, and argument types that the commands share."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from conformative_eval.models.embedder import JINA
+from conformative_eval.scoring.options import Scoring
+
+
+def add_scoring_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that `scoring_given` reads."""
+    add = parser.add_argument_group("scoring").add_argument
+    add("--metrics", nargs="+", type=names, metavar="NAME", help="(default: all)")
+    add("--embedder", metavar="ID", help=f"a Hugging Face encoder or folder (default: {JINA})")
+    add(
+        "--embedder-url",
+        metavar="URL",
+        help="ask this server for --embedder; key: EMBEDDER_API_KEY",
+    )
+    add("--embedder-window", type=int, metavar="N", help="tokens, or for a server words")
+    add("--entropy-rank", type=int, metavar="K", help="of Truncated Entropy (default: 20)")
+    add("--reference-model", metavar="ID", help="the language model that gives likelihood")
+    add("--judge-url", metavar="URL", help="a chat server that rates texts; key: JUDGE_API_KEY")
+    add("--judge-model", metavar="NAME", help="(default: the server's own)")
+    add("--quality-samples", type=int, metavar="N", help="texts of a prompt for those two models")
+
+
+def scoring_given(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(args, name) for name in Scoring.model_fields}
+    if args.metrics:
+        given["metrics"] = [name for group in args.metrics for name in group]
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be at least {minimum}")
+        return int(text)
+
+    return number
+
+
+def unwind_on_sigterm() -> None:
+    """Python dies at once by default, which would leave our server running."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -1,0 +1,1 @@
+"""The paper's subset of WritingPrompts, from any copy of the corpus."""

@@ -1,0 +1,150 @@
+"""Every metric by name: its label, and how it is taken from a set of texts."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from conformative_eval.metrics import Undefined, coverage, diversity, ngrams
+from conformative_eval.metrics.refusal import is_refusal
+from conformative_eval.models.remote import judge
+from conformative_eval.scoring.design import num_words, subsample
+from conformative_eval.scoring.results import Measure
+from conformative_eval.scoring.subject import Subject, per_text
+
+MAUVE_SAMPLE = 5000  # texts of each side, as its authors used
+
+PAPER_PER_PROMPT = ("vendi_ngram", "vendi_embedding", "truncated_entropy")
+PAPER_ACROSS_PROMPTS = ("precision", "recall", "mauve")
+QUALITY = ("likelihood", "judge", "relevance", "repetition", "ended", "precision")
+EMBEDDED = {*PAPER_PER_PROMPT[1:], *PAPER_ACROSS_PROMPTS, "relevance", "corpus_vendi_embedding"}
+
+
+class Metric(NamedTuple):
+    label: str
+    take: Callable[[Subject], Measure]  # raises `Undefined`
+
+
+def _vendi_ngram(s: Subject) -> Measure:
+    return s.per_group(lambda rows: diversity.vendi_of_words(s.words_of(rows)))
+
+
+def _vendi_embedding(s: Subject) -> Measure:
+    return s.per_group(lambda rows: diversity.vendi_embedding(s.vectors[rows]))
+
+
+def _truncated_entropy(s: Subject) -> Measure:
+    rank = s.context.entropy_rank
+    return s.per_group(lambda rows: diversity.truncated_entropy(s.vectors[rows], rank))
+
+
+def _precision(s: Subject) -> Measure:
+    real = s.context.reference_vectors
+    rows = s.draw(len(real))
+    return per_text([s.texts[row] for row in rows], coverage.covered(s.vectors[rows], by=real))
+
+
+def _recall(s: Subject) -> Measure:
+    real = s.context.reference_vectors
+    return per_text(s.context.reference, coverage.covered(real, by=s.vectors[s.draw(len(real))]))
+
+
+def _mauve(s: Subject) -> Measure:
+    real = s.context.reference_vectors
+    real = real[subsample(range(len(real)), MAUVE_SAMPLE)]
+    values = coverage.mauve(real, s.vectors[s.draw(len(real))])
+    return Measure(value=np.mean(values), spread=np.std(values, ddof=1))
+
+
+def _likelihood(s: Subject) -> Measure:
+    if not s.context.likelihood:
+        raise Undefined("no reference model is named")
+    return per_text(texts := s.quality_sample(), s.context.likelihood(texts))
+
+
+def _judge(s: Subject) -> Measure:
+    options = s.context.options
+    if not options.judge_url:
+        raise Undefined("no judge is named")
+    ratings = judge(texts := s.quality_sample(), options.judge_url, options.judge_model)
+    if (num_unrated := np.isnan(ratings).sum()) > len(texts) / 10:
+        raise Undefined(f"the judge gave no rating for {num_unrated} of {len(texts)} texts")
+    return per_text(texts, ratings)
+
+
+def _relevance(s: Subject) -> Measure:
+    prompts = [prompt for prompt in s.rows if prompt]
+    cosines = np.full(len(s.texts), np.nan)
+    for prompt, asked in zip(prompts, s.context.embed(prompts) if prompts else (), strict=True):
+        replies = s.vectors[s.rows[prompt]]
+        lengths = np.linalg.norm(replies, axis=1) * np.linalg.norm(asked)
+        cosines[s.rows[prompt]] = replies @ asked / lengths
+    return per_text(s.texts, cosines)
+
+
+def _repetition(s: Subject) -> Measure:
+    return per_text(s.texts, [ngrams.repetition(words) for words in s.words])
+
+
+def _ended(s: Subject) -> Measure:
+    if any(text.ended is None for text in s.texts):
+        raise Undefined("the texts have no finish_reason")
+    return per_text(s.texts, [bool(text.ended) for text in s.texts])
+
+
+def _refusals(s: Subject) -> Measure:
+    return per_text(s.texts, [is_refusal(text.text) for text in s.texts])
+
+
+def _length(s: Subject) -> Measure:
+    return per_text(s.texts, [num_words(text) for text in s.texts])
+
+
+def _empty(s: Subject) -> Measure:
+    return per_text(s.with_empty, [not text.text.strip() for text in s.with_empty])
+
+
+def _duplicates(s: Subject) -> Measure:
+    first: dict[str, int] = {}
+    again = [first.setdefault(text.text.strip(), row) != row for row, text in enumerate(s.texts)]
+    return per_text(s.texts, again)
+
+
+def _compression_ratio(s: Subject) -> Measure:
+    return Measure(value=ngrams.compression_ratio(s.texts[row].text for row in s.corpus_rows))
+
+
+def _distinct(s: Subject, n: int) -> Measure:
+    return Measure(value=ngrams.distinct(s.words_of(s.corpus_rows), n))
+
+
+def _corpus_vendi_ngram(s: Subject) -> Measure:
+    return Measure(value=diversity.vendi_of_words(s.words_of(s.corpus_rows)))
+
+
+def _corpus_vendi_embedding(s: Subject) -> Measure:
+    return Measure(value=diversity.vendi_embedding(s.vectors[s.corpus_rows]))
+
+
+METRICS = {
+    "vendi_ngram": Metric("n-gram Vendi", _vendi_ngram),
+    "vendi_embedding": Metric("Embedding Vendi", _vendi_embedding),
+    "truncated_entropy": Metric("Truncated Entropy", _truncated_entropy),
+    "precision": Metric("Precision", _precision),
+    "recall": Metric("Recall", _recall),
+    "mauve": Metric("MAUVE", _mauve),
+    "likelihood": Metric("Likelihood (nats a token)", _likelihood),
+    "judge": Metric("Judge's rating", _judge),
+    "relevance": Metric("Relevance", _relevance),
+    "repetition": Metric("Repetition", _repetition),
+    "ended": Metric("Share that ended", _ended),
+    "refusals": Metric("Share of refusals", _refusals),
+    "length": Metric("Length (words)", _length),
+    "empty": Metric("Share of empty texts", _empty),
+    "duplicates": Metric("Share of duplicates", _duplicates),
+    "compression_ratio": Metric("Compression ratio", _compression_ratio),
+    **{f"distinct_{n}": Metric(f"Distinct-{n}", partial(_distinct, n=n)) for n in (1, 2, 3)},
+    "corpus_vendi_ngram": Metric("Corpus n-gram Vendi", _corpus_vendi_ngram),
+    "corpus_vendi_embedding": Metric("Corpus embedding Vendi", _corpus_vendi_embedding),
+}

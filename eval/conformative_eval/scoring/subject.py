@@ -1,0 +1,77 @@
+"""One set of texts under a design, with the features that its metrics share."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from conformative_eval.metrics import Undefined
+from conformative_eval.metrics.diversity import ENTROPY_RANK
+from conformative_eval.metrics.ngrams import word_ids
+from conformative_eval.models.embedder import Embedder
+from conformative_eval.models.likelihood import Likelihood
+from conformative_eval.scoring.design import Design, by_prompt, subsample, written
+from conformative_eval.scoring.options import Scoring
+from conformative_eval.scoring.results import Measure
+from conformative_eval.texts import Text, prompt_key
+
+CORPUS_SAMPLE = 1000  # texts, for the metrics of a whole set
+
+
+class Context:
+    """What all the sets of one comparison share."""
+
+    def __init__(self, design: Design, options: Scoring, reference: Sequence[Text]) -> None:
+        self.design, self.options = design, options
+        self.embed = Embedder(options.embedder, options.embedder_url, options.embedder_window)
+        self.likelihood = Likelihood(options.reference_model) if options.reference_model else None
+        self.reference = subsample(reference, design.pool_size)
+        size = design.group_size
+        self.entropy_rank = options.entropy_rank or (
+            ENTROPY_RANK if size > ENTROPY_RANK else size // 2
+        )
+
+    @cached_property
+    def reference_vectors(self) -> np.ndarray:
+        if not self.reference:
+            raise Undefined("there are no human references")
+        return self.embed([text.text for text in self.reference])
+
+
+class Subject:
+    def __init__(self, texts: Sequence[Text], context: Context) -> None:
+        self.context = context
+        shared = set(context.design.prompts)
+        self.with_empty = [text for text in texts if prompt_key(text.prompt) in shared]
+        self.texts = written(self.with_empty)
+        self.rows = by_prompt(self.texts)
+        self.corpus_rows = self.draw(min(context.design.pool_size, CORPUS_SAMPLE))
+
+    @cached_property
+    def words(self) -> list[np.ndarray]:
+        return word_ids(text.text for text in self.texts)
+
+    @cached_property
+    def vectors(self) -> np.ndarray:
+        return self.context.embed([text.text for text in self.texts])
+
+    def draw(self, size: int) -> list[int]:
+        return subsample(range(len(self.texts)), size)
+
+    def words_of(self, rows: Sequence[int]) -> list[np.ndarray]:
+        return [self.words[row] for row in rows]
+
+    def quality_sample(self) -> list[Text]:
+        size = self.context.options.quality_samples or len(self.texts)
+        return [self.texts[row] for rows in self.rows.values() for row in subsample(rows, size)]
+
+    def per_group(self, measure: Callable[[list[int]], float]) -> Measure:
+        design = self.context.design
+        if not design.grouped:
+            raise Undefined("no prompt has two texts; see the corpus metrics")
+        groups = (subsample(self.rows[prompt], design.group_size) for prompt in design.grouped)
+        return Measure.mean_of(design.grouped, [measure(rows) for rows in groups])
+
+
+def per_text(texts: Sequence[Text], values: Sequence[float] | np.ndarray) -> Measure:
+    return Measure.mean_of([prompt_key(text.prompt) for text in texts], values)

@@ -1,0 +1,1 @@
+"""A study: arms that are generated from the same prompts, scored alike and compared."""

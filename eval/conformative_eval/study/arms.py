@@ -1,0 +1,98 @@
+"""The arms' run folders: filling them, and reading them back."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from conformative import UserError
+from conformative_client import IncompleteRun, Prompt, Run, ServedModel, Server, generate
+from conformative_client.bodies import build_request, check_settings
+from conformative_client.prompts import input_hash
+from conformative_client.run import MANIFEST
+from conformative_eval.study.servers import other_checkpoint, say, served_model, serving
+from conformative_eval.study.spec import Pair, Study
+from conformative_eval.texts import Text, read_texts, run_texts
+
+
+class Arms:
+    """Each arm and seed has a run folder of the batch client. Studies may share them by name."""
+
+    def __init__(self, study: Study, prompts: Sequence[Prompt], out: Path) -> None:
+        self.study, self._prompts, self._out = study, prompts, out
+        self._num_samples = len(prompts) * study.data.n
+        self._input_sha256 = input_hash(prompts)
+
+    def run(self, name: str, seed: int) -> Run:
+        return Run(
+            self._out / "arms" / quote(name, safe="=,+").replace("%20", ",") / f"seed-{seed}"
+        )
+
+    def generate(self, names: Iterable[str], server: Server) -> list[str]:
+        """Make the samples that are missing, one server at a time. Returns what went wrong."""
+        todo: dict[Pair, list[tuple[str, int]]] = {}
+        for name in names:
+            if file := self.study.arms[name].file:
+                read_texts(file)  # better to fail now than after hours of generation
+                continue
+            check_settings(settings := self.study.settings_of(name))
+            for prompt in self._prompts:
+                build_request(prompt, settings)
+            for seed in self.study.seeds:
+                if len(self._stored(name, seed)) < self._num_samples:
+                    todo.setdefault(self.study.pair_of(name), []).append((name, seed))
+        problems = []
+        for pair, runs in todo.items():
+            with serving(pair, server, self._out / "server.log") as ready:
+                for name, seed in runs:
+                    try:
+                        self._fill(name, seed, ready)
+                    except IncompleteRun as error:
+                        problems.append(str(error))
+        return problems
+
+    def texts(self, name: str) -> list[list[Text]] | None:
+        """The arm's texts for each seed, or None while some have not been asked for."""
+        if file := self.study.arms[name].file:
+            return [read_texts(file)] * len(self.study.seeds)
+        by_seed = {seed: self._stored(name, seed) for seed in self.study.seeds}
+        for seed, texts in by_seed.items():
+            if not texts or len(texts) + len(self.run(name, seed).failures()) < self._num_samples:
+                return None
+        return list(by_seed.values())
+
+    def _fill(self, name: str, seed: int, server: Server) -> None:
+        settings = self.study.settings_of(name, seed)
+        model = served_model(server, settings.model)
+        if problem := other_checkpoint(self.study.pair_of(name), model):
+            raise UserError(f"arm {name}: at this URL {problem}. Choose others with --arms.")
+        say(f"arm {name}, seed {seed}")
+        settings = settings.model_copy(update={"model": model.id})
+        generate(self._prompts, self.run(name, seed).path, settings, server, n=self.study.data.n)
+
+    def _stored(self, name: str, seed: int) -> list[Text]:
+        """Refuses texts that other settings made. It needs no server, so scoring needs none."""
+        run = self.run(name, seed)
+        if not (run.path / MANIFEST).exists() or not (texts := run_texts(run, self.study.data.n)):
+            return []
+        stored, wanted = run.manifest, self.study.settings_of(name, seed)
+        resolved = {
+            "model": stored.model.id if _plays(stored.model, wanted.model) else wanted.model,
+            "gamma": stored.settings.gamma if wanted.gamma is None else wanted.gamma,
+        }
+        now = {"settings": wanted.model_copy(update=resolved), "input_sha256": self._input_sha256}
+        changes = stored.differences(stored.model_copy(update=now))
+        if problem := "; ".join(changes) or other_checkpoint(
+            self.study.pair_of(name), stored.model
+        ):
+            raise UserError(
+                f"{run.path}: cannot resume, because {problem}. Change that back, rename the arm, "
+                "or use another folder."
+            )
+        return texts
+
+
+def _plays(model: ServedModel, role: str | None) -> bool:
+    if model.conformative is None:
+        return role in (None, "pair", "instruct")
+    suffix = model.id.rpartition(":")[2]
+    return (role or "pair") == (suffix if suffix in ("instruct", "base") else "pair")

@@ -1,0 +1,91 @@
+"""The server for a pair: the user's own, or a `conformative serve` that lives while needed."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from conformative import UserError
+from conformative_client import ServedModel, Server
+from conformative_client.endpoint import Endpoint
+from conformative_eval.study.spec import Pair
+
+SERVE = (sys.executable, "-m", "conformative", "serve")
+_STOP_S = 30
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+@contextmanager
+def serving(pair: Pair, server: Server, log: Path) -> Iterator[Server]:
+    """Yield `server` if it was given a URL, and otherwise the same options for one of our own."""
+    if "url" in server.model_fields_set:
+        yield server
+        return
+    if not pair.instruct:
+        raise UserError("the study names no model. Set instruct under [pair], or give --url.")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    base = ["--base", pair.base] if pair.base else []
+    address = ["--host", "127.0.0.1", "--port", str(port)]
+    command = [*SERVE, pair.instruct, *base, "--expose-base", *pair.serve, *address]
+    say(f"starting a server for {pair.instruct} (its log is {log})")
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, stdin=subprocess.DEVNULL)
+    try:
+        url = f"http://127.0.0.1:{port}"
+        _wait_until_ready(process, url, log)
+        yield server.model_copy(update={"url": url})
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_S)
+        process.kill()
+        process.wait()
+
+
+def served_model(server: Server, role: str | None) -> ServedModel:
+    """The model for an arm's `model`, which is a role in the pair or a name."""
+    endpoint = Endpoint(server)
+    if role not in (None, "pair", "instruct", "base"):
+        return asyncio.run(endpoint.find_model(role, say))
+    model = asyncio.run(endpoint.find_model(None, say))
+    if role in (None, "pair") or (role == "instruct" and model.conformative is None):
+        return model
+    try:
+        return asyncio.run(endpoint.find_model(f"{model.id}:{role}", say))
+    except UserError:
+        raise UserError(
+            f"{endpoint.name} does not list {model.id}:{role}. Use `conformative serve "
+            "--expose-base`, or leave that arm out with --arms."
+        ) from None
+
+
+def other_checkpoint(pair: Pair, model: ServedModel) -> str | None:
+    """How `model` differs from the pair that the study asks for, if it does."""
+    served = model.conformative or {"instruct": model.root}
+    for role, wanted in (("instruct", pair.instruct), ("base", pair.base)):
+        if wanted and served.get(role) and Path(wanted) != Path(served[role]):
+            return f"the {role} model is {served[role]}, but the study asks for {wanted}"
+    return None
+
+
+def _wait_until_ready(process: subprocess.Popen[bytes], url: str, log: Path) -> None:
+    """There is no time limit, since a first start downloads the weights."""
+    with httpx.Client(trust_env=False) as client:
+        while process.poll() is None:
+            with suppress(httpx.TransportError):
+                if client.get(f"{url}/health").is_success:
+                    return
+            time.sleep(0.25)
+    last_line = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
+    raise UserError(f"the server did not start: {last_line}\nThe rest is in {log}.")
