@@ -24,6 +24,7 @@ COMMANDS = {
     "dataset": Command("conformative_eval.commands.dataset", "eval", "build the paper's corpus"),
     "score": Command("conformative_eval.commands.score", "eval", "measure diversity and quality"),
     "run": Command("conformative_eval.commands.run", "eval", "run a study and write its report"),
+    "tune": Command("conformative_eval.commands.tune", "eval", "find the best setting for prompts"),
 }
 
 

@@ -1,0 +1,100 @@
+"""Time and peak memory of `conformative score` and `conformative dataset` at the paper's size.
+
+    python -m benchmarks.eval_scale score CORPUS [--stories 2650]
+    python -m benchmarks.eval_scale dataset SOURCE [--stories 272600]
+
+Both multiply a small file of real stories by drawing its sentences again. For `score`, CORPUS comes
+from `conformative dataset`, and the cache is filled first with vectors of the default embedder's
+width: each text's is the sum of a fixed random vector for each of its words.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+_WIDTH = 1024
+_WORDS = 385  # about 500 tokens
+_GROUP = 50
+
+
+def measure(*arguments: object) -> None:
+    """Linux counts the parent's memory at the fork, so the inputs are made in another process."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "conformative", *map(str, arguments)]
+    _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
+    if status:
+        sys.exit("the command failed")
+    seconds, cpu_s = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+    print(f"{seconds:.1f} s ({cpu_s:.1f} s of CPU), peak {usage.ru_maxrss / 2**20:.2f} GiB")
+
+
+def write_texts(corpus: Path, folder: Path, num_stories: int) -> None:
+    import numpy as np
+    from sklearn.feature_extraction.text import HashingVectorizer
+
+    from conformative_eval import Embedder, read_texts
+    from conformative_eval.scoring.design import cut_to_longest
+
+    stories = [text.text.split(". ") for text in read_texts(corpus)]
+    rng = random.Random(0)
+    for name in ("samples", "human"):
+        with (folder / f"{name}.jsonl").open("w") as file:
+            for row in range(num_stories):
+                sentences = [s for story in rng.sample(stories, 3) for s in story]
+                words = ". ".join(rng.choices(sentences, k=80)).split(" ")[:_WORDS]
+                item = {"prompt": f"prompt {row // _GROUP}", "text": " ".join(words)}
+                print(json.dumps(item), file=file)
+    table = np.random.default_rng(0).normal(size=(2**14, _WIDTH)).astype(np.float32)
+    embedder = Embedder(str(folder / "embedder"))
+    embedder._encoder = lambda texts: HashingVectorizer(n_features=2**14).transform(texts) @ table
+
+    samples = read_texts(folder / "samples.jsonl")
+    human, _ = cut_to_longest(read_texts(folder / "human.jsonl"), {"": samples})
+    everything = [part for text in samples + human for part in (text.prompt, text.text)]
+    embedder(list(dict.fromkeys(everything)))
+
+
+def write_fairseq(source: Path, folder: Path, num_stories: int) -> None:
+    """As in WritingPrompts: about 97,000 prompts, of which 53 have many stories."""
+    from conformative_eval.corpus.sources import read_pairs
+
+    pairs, rng = list(read_pairs(str(source))), random.Random(0)
+    with (
+        (folder / "train.wp_source").open("w") as prompts,
+        (folder / "train.wp_target").open("w") as stories,
+    ):
+        for row, (_, story) in enumerate(islice(cycle(pairs), num_stories)):
+            group = rng.randrange(53 if row % 50 == 0 else 97_000)
+            print(group, pairs[group % len(pairs)][0].strip(), file=prompts)
+            print(" ".join(story.split()), row, file=stories)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("command", choices=["score", "dataset"])
+    parser.add_argument("source", type=Path)
+    parser.add_argument("--stories", type=int)
+    args = parser.parse_args()
+    with TemporaryDirectory() as name, ProcessPoolExecutor(1) as pool:
+        folder = Path(name)
+        os.environ["CONFORMATIVE_CACHE"] = name
+        if args.command == "dataset":
+            pool.submit(write_fairseq, args.source, folder, args.stories or 272_600).result()
+            return measure("dataset", folder, "--out", folder / "corpus.jsonl")
+        (folder / "embedder").mkdir()
+        (folder / "embedder/config.json").touch()
+        pool.submit(write_texts, args.source, folder, args.stories or 2650).result()
+        options = ["--reference", folder / "human.jsonl", "--embedder", folder / "embedder"]
+        measure("score", folder / "samples.jsonl", *options)
+
+
+if __name__ == "__main__":
+    main()
