@@ -1,0 +1,123 @@
+"""Time the pair's server against a Transformers loop and the instruct model served alone."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from importlib import metadata
+from multiprocessing import get_context
+from pathlib import Path
+
+from conformative import UserError
+from conformative_server import environment
+from conformative_server.bench.systems import Loop, Server, System
+from conformative_server.bench.workload import CHAT_TURNS, LONG_PROMPT_TOKENS, Cell
+from conformative_server.pair import DEFAULT_INSTRUCT, PairConfig, default_base
+from conformative_server.sizing import Shape
+
+# In starting order: Transformers downloads the models, so the servers' times leave that out.
+SYSTEMS = ("transformers", "single", "pair")
+QUICK = ["1x128", "8x128", "50x128"]
+FULL = [f"{n}x{tokens}" for tokens in (128, 500) for n in (1, 8, 50, 256)]
+FULL += ["1x128:long", "8x128:chat"]
+WARM_UPS = (Cell(1, 4), Cell(4, 4))
+
+
+def main(argv: list[str]) -> int:
+    args = parse(argv)
+    cells = list(map(Cell.parse, args.cells))
+    if args.json and not os.access(args.json.parent, os.W_OK):
+        raise UserError(f"--json: cannot write in {args.json.parent}.")
+    on_gpu = not environment.prepare().startswith("the CPU")
+    device = "cuda" if on_gpu else "cpu"
+
+    from transformers import AutoTokenizer
+
+    from conformative_server.bench.measurement import Contest
+    from conformative_server.bench.report import Report
+    from conformative_server.bench.roofline import Roofline
+
+    models = [Shape.read(args.instruct), Shape.read(args.base)]
+    tokenizer = AutoTokenizer.from_pretrained(args.instruct)
+    jobs = {str(cell): cell.job(tokenizer, args.gamma) for cell in cells}
+    warm_ups = [cell.job(tokenizer, args.gamma) for cell in WARM_UPS]
+    contest = Contest(systems(args, device), jobs, warm_ups, args.repeats, args.enough_s, on_gpu)
+
+    # In a child, which gives the GPU back when it ends.
+    with ProcessPoolExecutor(1, get_context("spawn")) as child:
+        roofline = child.submit(Roofline.measure, device, args.dtype).result()
+    limits = {cell: roofline.tokens_per_s(models, job) for cell, job in jobs.items()}
+    shown = ("instruct", "base", "base_quantization", "gamma", "dtype", "serve_flags")
+    settings = {name: value for name in shown if (value := getattr(args, name)) not in (None, [])}
+    settings |= {name: metadata.version(name) for name in ("vllm", "transformers", "torch")}
+    report = Report(settings, roofline, limits, contest)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        contest.hold(lambda news: print(news, file=sys.stderr, flush=True))
+    finally:
+        if contest.runs:  # What was measured before a failure or Ctrl-C still counts.
+            print(report.as_markdown())
+            if args.json:
+                args.json.write_text(json.dumps(report.as_json(), indent=2) + "\n")
+    return 0
+
+
+def systems(args: argparse.Namespace, device: str) -> list[System]:
+    python = [sys.executable, "-m"]
+    serve = ["serve", args.instruct, "--dtype", args.dtype, *args.serve_flags]
+    pair = [*python, "conformative", *serve, "--base", args.base]
+    if args.base_quantization:
+        pair += ["--base-quantization", args.base_quantization]
+    # The pair ignores a checkpoint's own top-k and penalties, so its peer must too.
+    single = [*python, "vllm.entrypoints.cli.main", *serve, "--generation-config", "vllm"]
+    loop = [*python, "conformative_server.bench.peer", args.instruct, args.base, args.dtype, device]
+    every = [
+        Loop("transformers", loop),
+        Server("single", single, mixed=False),
+        Server("pair", pair, mixed=True),
+    ]
+    return [system for system in every if system.name in args.systems]
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="conformative bench",
+        description=__doc__,
+        epilog="Flags after -- go to both servers: conformative bench -- --max-num-seqs 64",
+    )
+    add = parser.add_argument
+    add("instruct", nargs="?", default=DEFAULT_INSTRUCT, metavar="INSTRUCT", help="%(default)s")
+    add("--base", help="(default: the model that INSTRUCT was tuned from)")
+    add("--base-quantization", metavar="METHOD", help="for the pair's server only")
+    add("--gamma", type=float, default=0.5, help="(default: %(default)s)")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    add(
+        "--cells",
+        nargs="+",
+        default=QUICK,
+        metavar="CELL",
+        help=f"REQUESTSxTOKENS, with :long for prompts of {LONG_PROMPT_TOKENS} tokens or :chat "
+        f"for {CHAT_TURNS} turns (default: {' '.join(QUICK)})",
+    )
+    add("--full", action="store_const", dest="cells", const=FULL, help=" ".join(FULL))
+    add("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, help="(default: all)")
+    add("--repeats", type=int, default=3, metavar="N", help="most runs of a cell (default: 3)")
+    add(
+        "--enough",
+        dest="enough_s",
+        type=float,
+        default=20.0,
+        metavar="SECONDS",
+        help="a system stops repeating a cell after this long on it (default: %(default)g)",
+    )
+    add("--json", type=Path, metavar="FILE", help="write every run here too")
+    end = argv.index("--") if "--" in argv else len(argv)
+    args = parser.parse_args(argv[:end], argparse.Namespace(serve_flags=argv[end + 1 :]))
+    if not (args.repeats > 0 and args.enough_s > 0):
+        parser.error("--repeats and --enough must be above 0")
+    args.base = args.base or default_base(args.instruct)
+    PairConfig.parse({"base": args.base, "defaults": {"gamma": args.gamma}})
+    return args
