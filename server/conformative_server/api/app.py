@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI, Request
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.responses import RedirectResponse
@@ -14,7 +15,7 @@ from vllm.exceptions import MaxQueuedTokensError, QueueOverflowError
 
 from conformative_server.api import lifecycle, limits
 from conformative_server.api.access import Access
-from conformative_server.api.errors import refusal
+from conformative_server.api.errors import hide_client_errors, refusal
 from conformative_server.options import Options
 
 # These would read the truncated mixture as if it were one model's scores, drop a request's
@@ -40,6 +41,8 @@ def extend(app: FastAPI) -> None:
     limits.bound_queue(app.state.vllm_config)
     lifecycle.watch(app)
     _document_options(app)
+    _keep_invoked_model(app)
+    hide_client_errors()
 
     app.router.routes[:] = [r for r in app.routes if getattr(r, "path", None) not in WITHDRAWN]
     app.mount("/playground", StaticFiles(directory=Path(__file__).parent / "playground", html=True))
@@ -57,6 +60,19 @@ def extend(app: FastAPI) -> None:
         Middleware(limits.BodyLimit),
     ]
     app.middleware_stack = app.build_middleware_stack()
+
+
+def _keep_invoked_model(app: FastAPI) -> None:
+    """/invocations overwrites `model` with a header of SageMaker's, even if none was sent."""
+
+    async def remember(request: Request) -> None:
+        body = await request.json()
+        if isinstance(body, dict) and body.get("model") is not None:
+            request.state.invoked_model = str(body["model"])
+
+    route = next(r for r in app.routes if isinstance(r, APIRoute) and r.path == "/invocations")
+    app.routes.remove(route)
+    app.post(route.path, dependencies=[*route.dependencies, Depends(remember)])(route.endpoint)
 
 
 def _document_options(app: FastAPI) -> None:

@@ -31,7 +31,7 @@ HANDLERS = {
     "cohere_serving_chat_v2": "create_chat_completion",
 }
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p")
-MAX_UNKNOWN_FIELDS = 256
+MAX_FIELDS = 256
 
 REQUESTS = Counter(
     "conformative_requests",
@@ -55,8 +55,8 @@ def _extend_models(models: Any, names: Mapping[str, Name], towers: Towers) -> No
     first_name, list_models = models.model_name, models.show_available_models
     checkpoints = {}
     for tower, config in ("instruct", towers.instruct), ("base", towers.base):
-        commit = getattr(config.hf_config, "_commit_hash", None)
-        checkpoints |= {tower: config.model, f"{tower}_revision": commit or config.revision}
+        commit = getattr(config.revision, "resolved", config.revision)  # "main" can move
+        checkpoints |= {tower: config.model, f"{tower}_revision": commit}
 
     async def list_with_settings() -> Any:
         cards = await list_models()
@@ -85,6 +85,8 @@ class PairHandler:
     async def __call__(self, request: Any, raw_request: Request | None = None) -> Any:
         # The raw body, already parsed, still tells `true` from 1 inside `vllm_xargs`.
         body = await raw_request.json() if raw_request else dict(request)
+        if raw_request and not request.model:
+            request.model = getattr(raw_request.state, "invoked_model", None)
         try:
             settings = self._apply_options(request, body)
             limits.check_samples(request, self.handler.engine_client)
@@ -108,9 +110,10 @@ class PairHandler:
         if not isinstance(xargs, dict):
             raise OptionError("vllm_xargs", "must be an object")
         ignored = [k for k, v in request.model_extra.items() if v is not None and not _is_read(k)]
-        if len(ignored) + len(xargs) > MAX_UNKNOWN_FIELDS:
-            raise OptionError("body", f"has more than {MAX_UNKNOWN_FIELDS} unknown fields")
-        refuse_misspellings(k for k in (*ignored, *xargs) if not _is_read(k))
+        if len(body) + len(xargs) > MAX_FIELDS:
+            raise OptionError("body", f"has more than {MAX_FIELDS} fields")
+        unknown = (body.keys() - type(request).model_fields.keys()) | xargs.keys()
+        refuse_misspellings(k for k in sorted(unknown) if not _is_read(k))
         if getattr(request, "use_beam_search", False):
             raise OptionError("use_beam_search", "beam search does not sample, so it cannot mix")
 

@@ -36,7 +36,7 @@ def requested_options(body: Mapping[str, Any], name: Name | None) -> dict[str, A
     if name is None:
         return requested
     if name.fixed:
-        _agree(requested, name.options, f"the model {body['model']}")
+        _agree(requested, name.options, "the model's name")
     return _ours(name.options) | requested
 
 

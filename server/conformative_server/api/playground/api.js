@@ -1,0 +1,62 @@
+// The server's API, and the same request as code to paste.
+
+const ROOT = new URL("../v1/", location.href); // relative, so that a proxy's prefix is kept
+
+async function call(path, key, options = {}) {
+  const headers = { "Content-Type": "application/json" };
+  if (key) headers.Authorization = `Bearer ${key}`;
+  const response = await fetch(new URL(path, ROOT), { ...options, headers });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => ({}));
+  const message = body.error?.message ?? `The server answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
+}
+
+export async function pairCard(key) {
+  return (await (await call("models", key)).json()).data[0];
+}
+
+// Yields each streamed choice.
+export async function* chat(request, key, signal) {
+  const body = JSON.stringify({ ...request, stream: true });
+  const response = await call("chat/completions", key, { method: "POST", body, signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = ""; ; ) {
+    const { done, value } = await reader.read();
+    if (done) throw new Error("The reply was cut short.");
+    const lines = (rest + value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const chunk = JSON.parse(line.slice("data: ".length));
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield* chunk.choices;
+    }
+  }
+}
+
+// Both name the key's variable, so that what is pasted elsewhere holds no secret.
+export function asCurl(request, needsKey) {
+  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  return [
+    `curl ${quote(`${ROOT}chat/completions`)}`,
+    "-H 'Content-Type: application/json'",
+    ...(needsKey ? ['-H "Authorization: Bearer $VLLM_API_KEY"'] : []),
+    `-d ${quote(JSON.stringify(request))}`,
+  ].join(" \\\n  ");
+}
+
+export function asPython({ gamma, ...standard }, needsKey) {
+  const fields = Object.entries({ ...standard, extra_body: { gamma } });
+  const key = needsKey ? 'os.environ["VLLM_API_KEY"]' : '"unused"';
+  return [
+    ...(needsKey ? ["import os"] : []),
+    "from openai import OpenAI\n",
+    `client = OpenAI(base_url=${JSON.stringify(ROOT)}, api_key=${key})`,
+    "reply = client.chat.completions.create(",
+    ...fields.map(([name, value]) => `    ${name}=${JSON.stringify(value)},`),
+    ")",
+    "for choice in reply.choices:",
+    '    print(choice.message.content, end="\\n\\n")',
+  ].join("\n");
+}

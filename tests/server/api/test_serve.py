@@ -1,0 +1,189 @@
+"""The command's flags and start-up checks, and vLLM's own commands with a pair."""
+
+import json
+import os
+import subprocess
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+
+import httpx
+import pytest
+
+from benchmarks.harness import SERVE, Server, free_port
+from conformative import UserError
+from conformative_server.commands import serve
+from conformative_server.pair import PairConfig
+from tests.server.api.pair import STORY
+
+VLLM = str(Path(sys.executable).with_name("vllm"))
+VLLM_ENV = {"CONFORMATIVE_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+
+
+@pytest.fixture
+def configure(monkeypatch):
+    def configure(*argv, **env):
+        kept = {k: v for k, v in os.environ.items() if k != "VLLM_API_KEY"}
+        monkeypatch.setattr(os, "environ", kept | VLLM_ENV | env)
+        args = serve.parse(list(argv))
+        return args, serve.configure(args)
+
+    return configure
+
+
+def test_the_defaults_are_the_small_pair_on_loopback(configure):
+    args, pair = configure()
+    assert (args.model, pair.base) == (f"{pair.base}-Instruct", "HuggingFaceTB/SmolLM2-135M")
+    assert (args.host, args.port) == ("127.0.0.1", 8000)
+
+
+def test_our_flags_join_vllms_and_the_users_overrides(configure, tmp_path):
+    (tmp_path / "serve.yaml").write_text("min-gamma: 0.2\nexpose-base: true\n")
+    args, _ = configure(
+        *["--base", "b", "tuned", "--gamma=0.4", "-tp", "2", "--base-revision", "v1"],
+        *["--defaults", '{"truncate": false}', "--alias", 'wild={"gamma": 0.2}'],
+        *["--hf-overrides", '{"rope_theta": 5}', "--config", str(tmp_path / "serve.yaml")],
+    )
+    assert (args.model, args.tensor_parallel_size) == ("tuned", 2)
+    assert args.hf_overrides["rope_theta"] == 5
+    assert args.hf_overrides["conformative"] == {
+        "base": "b",
+        "base_revision": "v1",
+        "defaults": {"gamma": 0.4, "truncate": False},
+        "min_gamma": 0.2,
+        "expose_base": True,
+        "aliases": {"wild": {"gamma": 0.2}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("argv", "env", "message"),
+    [
+        (["unknown/family"], {}, "--base"),
+        (["--gamma", "2"], {}, "gamma"),
+        (["--min-gamma", "0.7"], {}, "no less than 0.7"),
+        (["--alias", 'a={"gama": 0.3}'], {}, "no option gama"),
+        (["--served-model-name", "a", "--alias", "a={}"], {}, "already a model's name"),
+        (["--host", "0.0.0.0"], {}, "--allow-no-key"),
+        (["--host", ""], {}, "--allow-no-key"),
+        (["--api-key", ""], {}, "key is empty"),
+        ([], {"VLLM_API_KEY": ""}, "key is empty"),
+        ([], {"CONFORMATIVE_MAX_BODY_MB": "lots"}, "whole number"),
+        (["--grpc"], {}, "gRPC"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_loads(configure, argv, env, message):
+    with pytest.raises(UserError, match=message):
+        configure(*argv, **env)
+
+
+@pytest.mark.parametrize(("argv", "env"), [(["--allow-no-key"], {}), ([], {"VLLM_API_KEY": "k"})])
+def test_a_key_or_the_flag_allows_other_interfaces(configure, argv, env):
+    assert configure("--host", "0.0.0.0", *argv, **env)[0].host == "0.0.0.0"
+
+
+def failed_start(instruct, base, **env):
+    """The message with which the command gives up."""
+    command = [*SERVE, instruct, "--base", base, "--port", str(free_port())]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stdout + done.stderr
+    assert "EngineCore" not in done.stdout
+    return done.stderr.rpartition("conformative serve: ")[2]
+
+
+def test_a_missing_base_stops_the_start_with_one_message(tiny_folders, tmp_path):
+    message = failed_start(tiny_folders[0], str(tmp_path / "absent"))
+    assert message.startswith(f"Cannot load the base model {tmp_path / 'absent'}")
+
+
+@pytest.mark.extended
+def test_a_base_with_another_vocabulary_stops_the_start(tiny_folders, tmp_path):
+    for file in Path(tiny_folders[1]).glob("*.json"):
+        (tmp_path / file.name).write_text(file.read_text())
+    tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert "has another vocabulary" in failed_start(tiny_folders[0], str(tmp_path))
+
+
+class GatedHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+
+@pytest.mark.extended
+def test_a_gated_base_stops_the_start(tiny_folders):
+    with ThreadingHTTPServer(("127.0.0.1", 0), GatedHub) as hub:
+        Thread(target=hub.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        message = failed_start(tiny_folders[0], "org/gated", HF_ENDPOINT=endpoint)
+        hub.shutdown()
+    assert message.startswith("Cannot load the base model org/gated")
+    assert "HF_TOKEN" in message
+
+
+def vllm_serve(instruct, *flags, env=FORK):
+    flags = instruct, "--host=127.0.0.1", "--served-model-name=tiny", *flags
+    return Server(*flags, key="k", command=(VLLM, "serve"), env=VLLM_ENV | env)
+
+
+def overrides(base):
+    return f"--hf-overrides={json.dumps(PairConfig(base=base).hf_overrides())}"
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [([], FORK), pytest.param(["--api-server-count=2"], {}, marks=pytest.mark.extended)],
+)
+def test_plain_vllm_serve_gets_the_layer(tiny_folders, flags, env):
+    instruct, base = tiny_folders
+    with vllm_serve(instruct, overrides(base), *flags, env=env) as server:
+        body = {"prompt": "Once", "max_tokens": 2, "gamma": 0.2}
+        assert server.http.post("/v1/completions", json=body).json()["conformative"]["gamma"] == 0.2
+        assert server.metric("conformative_requests_total", gamma="0.2") == 1
+        assert httpx.post(f"{server.url}/invocations", json=body).status_code == 401
+
+
+@pytest.mark.extended
+def test_another_model_gets_none_of_it(tiny_folders):
+    with vllm_serve(tiny_folders[0]) as server:
+        [card] = server.http.get("/v1/models").json()["data"]
+        reply = server.http.post("/v1/completions", json={"prompt": "Once", "gamma": "anything"})
+        assert reply.is_success
+        assert "conformative" not in card | reply.json()
+        assert server.http.get("/playground/").status_code == 404
+
+
+@pytest.mark.extended
+def test_run_batch(tiny_folders, tmp_path):
+    instruct, base = tiny_folders
+    body = {"model": "tiny", "messages": STORY, "max_tokens": 8, "seed": 1}
+    cases = {
+        "top-level": {"gamma": 0.2},
+        "nested": {"vllm_xargs": {"gamma": 0.2}},
+        "one": {"gamma": 1},
+        "named": {"model": "tiny:instruct"},
+        "bad": {"gamma": True},
+    }
+    line = {"method": "POST", "url": "/v1/chat/completions"}
+    lines = [line | {"custom_id": name, "body": body | fields} for name, fields in cases.items()]
+    requests, replies = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    requests.write_text("\n".join(map(json.dumps, lines)))
+    command = [VLLM, "run-batch", "-i", requests, "-o", replies, "--model", instruct]
+    command += ["--served-model-name=tiny", overrides(base)]
+    subprocess.run(command, env=os.environ | VLLM_ENV | FORK, check=True)
+
+    *good, bad = map(json.loads, replies.read_text().splitlines())
+    bodies = [reply["response"]["body"] for reply in good]
+    assert [body["conformative"]["gamma"] for body in bodies] == [0.2, 0.2, 1, 1]
+    top_level, nested, one, named = (body["choices"][0]["message"]["content"] for body in bodies)
+    assert top_level == nested != one == named
+    assert (bad["response"]["status_code"], bad["error"]["error"]["param"]) == (400, "gamma")
