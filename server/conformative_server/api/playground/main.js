@@ -7,14 +7,15 @@ const running = new Map(); // a group's id -> its AbortController
 let model;
 let compared; // the request that the instruct's group shows
 
-const request = (gamma = $("gamma").valueAsNumber) => ({
+const request = () => ({
   model: model ?? "",
   messages: [{ role: "user", content: $("prompt").value }],
   n: $("n").valueAsNumber,
   max_tokens: $("tokens").valueAsNumber,
   temperature: $("temperature").valueAsNumber,
-  gamma,
+  gamma: $("gamma").valueAsNumber,
 });
+const unmixed = () => ({ ...request(), model: `${model}:instruct`, gamma: 1 });
 
 async function connect() {
   const card = await pairCard(key());
@@ -76,14 +77,14 @@ const stop = () => running.forEach((controller) => controller.abort());
 $("form").addEventListener("submit", (event) => {
   event.preventDefault();
   connect().then(() => {
-    compared = JSON.stringify(request(1));
-    fill("instruct", request(1));
+    compared = JSON.stringify(unmixed());
+    fill("instruct", unmixed());
     fillMixed();
   }, showError);
 });
 $("gamma").addEventListener("change", () => {
   $("gamma").dataset.moved = true;
-  if (compared === JSON.stringify(request(1))) fillMixed();
+  if (compared === JSON.stringify(unmixed())) fillMixed();
   else if (compared) $("form").requestSubmit();
 });
 $("form").addEventListener("input", showRequest);
