@@ -58,8 +58,8 @@ class Shape:
                 head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
                 max_context=config.max_position_embeddings,
             )
-        except (OSError, ValueError, AttributeError) as error:
-            cause = str(error).strip().partition("\n")[0]
+        except Exception as error:  # A bad configuration raises errors of many libraries.
+            cause = " ".join(str(error).split())[:300]
             raise UserError(
                 f"Cannot read {name}: {cause}\nCheck its name or folder. If it is gated, accept "
                 "its licence on huggingface.co and set HF_TOKEN."

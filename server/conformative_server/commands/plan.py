@@ -1,0 +1,83 @@
+"""Estimate how a pair fits your GPUs, and print the flags to use. It downloads no weights."""
+
+import argparse
+import shlex
+
+from conformative import UserError
+from conformative_server.pair import PairConfig, default_base
+from conformative_server.sizing import GIB, Shape, choose, layouts
+from conformative_server.tables import markdown
+
+MAX_GPUS = 1024
+MAX_GPU_GIB = 1024
+
+
+def main(argv: list[str]) -> int:
+    args = parse(argv)
+    pair = PairConfig(
+        base=args.base or default_base(args.instruct), base_quantization=args.base_quantization
+    )
+    instruct = Shape.read(args.instruct)
+    models = [instruct, Shape.read(pair.base, quantization=pair.base_quantization)]
+    shortest = min(models, key=lambda model: model.max_context)
+    context = args.context or min(4096, shortest.max_context)
+    if context > shortest.max_context:
+        raise UserError(
+            f"--context is beyond the {shortest.max_context} tokens that {shortest.name} reads."
+        )
+    gpu_bytes = args.gpu_memory * GIB
+
+    print(markdown([_model_row(model) for model in models]))
+    print(f"\nEstimates for {args.gpus} x {args.gpu_memory:g} GiB, {context:,} tokens a request:\n")
+    rows = [
+        {
+            "Serving": serving,
+            "Layout": " ".join(layout.flags) or "one GPU",
+            "Weights/GPU, GiB": f"{layout.weight_bytes(served) / GIB:.1f}",
+            "KV cache, tokens": f"{layout.data * layout.cache_tokens(served, gpu_bytes):,}",
+            "Requests at once": f"{layout.requests(served, gpu_bytes, context):,}",
+        }
+        for serving, served in [("pair", models), ("instruct alone", [instruct])]
+        for layout in layouts(served, args.gpus)
+    ]
+    print(markdown(rows))
+
+    if (best := choose(models, args.gpus, gpu_bytes, context)) is None:
+        raise UserError(
+            "The pair does not fit. Try more GPUs, a shorter --context, a smaller --base or "
+            "--base-quantization fp8."
+        )
+    command = ["conformative", "serve", args.instruct, "--base", pair.base]
+    if pair.base_quantization:
+        command += ["--base-quantization", pair.base_quantization]
+    print(f"\n{shlex.join(command)}", *best.flags, "--max-model-len", context)
+    return 0
+
+
+def _model_row(model: Shape) -> dict[str, str]:
+    return {
+        "Model": model.name,
+        "Bits": str(model.layer_bits),
+        "Weights, GiB": f"{model.weight_bytes() / GIB:.1f}",
+        "KV/token, KiB": f"{model.token_bytes() / 1024:g}",
+        "Longest context": f"{model.max_context:,}",
+    }
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="conformative plan", description=__doc__)
+    add = parser.add_argument
+    add("instruct", metavar="INSTRUCT", help="a model's name, or a folder with its config.json")
+    add("--base", help="(default: the model that INSTRUCT was tuned from)")
+    add("--base-quantization", metavar="METHOD", help="such as fp8")
+    add("--gpus", type=int, default=1, metavar="N", help="(default: %(default)s)")
+    add("--gpu-memory", type=float, default=80, metavar="GIB", help="of each (default: 80)")
+    add("--context", type=int, metavar="TOKENS", help="prompt plus reply (default: up to 4096)")
+    args = parser.parse_args(argv)
+    if not 1 <= args.gpus <= MAX_GPUS:
+        parser.error(f"--gpus must be from 1 to {MAX_GPUS}")
+    if not 0 < args.gpu_memory <= MAX_GPU_GIB:
+        parser.error(f"--gpu-memory is one GPU's memory in GiB, up to {MAX_GPU_GIB}")
+    if args.context is not None and args.context < 1:
+        parser.error("--context must be 1 or more")
+    return args

@@ -1,0 +1,144 @@
+"""Whether this machine can serve a pair, and what to do if not. No weights are loaded."""
+
+import json
+import os
+import platform
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from conformative import UserError
+from conformative_server import environment
+from conformative_server.compatibility import check_pair, check_vllm_version
+from conformative_server.pair import PairConfig
+from conformative_server.sizing import GIB, WORKING_BYTES, Shape, choose
+
+MIN_CONTEXT = 1024
+MIN_SHARED_BYTES = GIB  # Docker's default of 64 MiB is too little for several GPUs.
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "warn", "FAIL"]
+    topic: str
+    text: str
+
+
+class Caution(UserError):
+    """The server would start, but probably not as the user hopes."""
+
+
+def diagnose(instruct: str, pair: PairConfig, revision: str | None = None) -> Iterator[Finding]:
+    """Every check that can run: one is left out when what it builds on has failed."""
+    yield (versions := _attempt("versions", check_versions))
+    if versions.verdict == "FAIL":
+        return
+    yield (devices := _attempt("devices", check_devices))
+
+    models: list[Shape] = []
+
+    def read(name: str, revision: str | None, quantization: str | None = None) -> str:
+        models.append(Shape.read(name, revision, quantization))
+        return check_weights(models[-1], revision)
+
+    yield _attempt("instruct", partial(read, instruct, revision))
+    yield _attempt("base", partial(read, pair.base, pair.base_revision, pair.base_quantization))
+    if len(models) == 2 and devices.verdict != "FAIL":
+        yield _attempt("memory", partial(check_memory, models))
+        yield _attempt("pair", partial(check_compatibility, instruct, pair, revision))
+
+
+def check_versions() -> str:
+    vllm = check_vllm_version()
+    if (allowed := os.environ.get("VLLM_PLUGINS")) is not None:
+        plugins = metadata.distribution("conformative").entry_points
+        ours = {plugin.name for plugin in plugins if plugin.group.startswith("vllm.")}
+        if shut_out := ours - set(allowed.split(",")):
+            raise UserError(f"VLLM_PLUGINS shuts out {','.join(sorted(shut_out))}. Add or unset.")
+    others = (f"{name} {metadata.version(name)}" for name in ("torch", "transformers"))
+    return f"Python {platform.python_version()}, vllm {vllm}, {', '.join(others)}"
+
+
+def check_devices() -> str:
+    cpu_was_asked_for = os.environ.get(environment.DEVICE_VARIABLE) == "cpu"
+    device = environment.prepare()
+    if device.startswith("the CPU") and not cpu_was_asked_for and shutil.which("nvidia-smi"):
+        from torch.version import cuda
+
+        raise Caution(
+            f"{device}, though NVIDIA's driver is installed. Check CUDA_VISIBLE_DEVICES, and that "
+            f"nvidia-smi shows CUDA {cuda} or later."
+        )
+    return device
+
+
+def check_weights(model: Shape, revision: str | None) -> str:
+    from transformers.utils import cached_file
+
+    folder = Path(cached_file(model.name, "config.json", revision=revision) or "").parent
+    if _has_weights(folder):
+        return f"{model.name} is on disk"
+    if Path(model.name).is_dir():
+        raise UserError(f"{model.name} lacks some or all of its weights. Copy them there.")
+
+    from huggingface_hub import is_offline_mode
+
+    if is_offline_mode():
+        raise UserError(f"HF_HUB_OFFLINE is set, so first run: hf download {model.name}")
+    size = f"about {model.weight_bytes() / GIB:.1f} GiB"
+    if shutil.disk_usage(folder).free < model.weight_bytes():
+        raise UserError(f"{model.name} needs {size} of disk. Point HF_HOME at a roomier one.")
+    return f"{model.name} is reachable; the first start downloads {size}"
+
+
+def check_memory(models: list[Shape]) -> str:
+    import psutil
+    from torch import cuda
+
+    weight_bytes = sum(model.weight_bytes() for model in models)
+    weights = f"the weights take {weight_bytes / GIB:.1f} GiB"
+    remedy = "Stop other jobs, or use a smaller --base or --base-quantization."
+    if os.environ.get(environment.DEVICE_VARIABLE) == "cpu" or not cuda.device_count():
+        free = psutil.virtual_memory().available
+        if free < weight_bytes + WORKING_BYTES:
+            raise UserError(f"{weights}, and only {free / GIB:.1f} GiB is free. {remedy}")
+        return f"{weights} of {free / GIB:.1f} GiB free"
+
+    count = cuda.device_count()
+    free = min(cuda.mem_get_info(gpu)[0] for gpu in range(count))
+    room = f"{count} x {free / GIB:.1f} GiB free"
+    if (layout := choose(models, count, free, MIN_CONTEXT)) is None:
+        raise UserError(f"{weights}, which leaves no room for requests in {room}. {remedy}")
+    if count > 1 and shutil.disk_usage("/dev/shm").total < MIN_SHARED_BYTES:
+        raise Caution("/dev/shm is too small for several GPUs. In Docker, add --shm-size=16g.")
+    flags, tokens = layout.flags, layout.cache_tokens(models, free)
+    if tokens < min(model.max_context for model in models):
+        flags.append(f"--max-model-len {tokens // MIN_CONTEXT * MIN_CONTEXT} or less")
+    return f"{weights} of {room}" + (f"; serve with {' '.join(flags)}" if flags else "")
+
+
+def check_compatibility(instruct: str, pair: PairConfig, revision: str | None) -> str:
+    check_pair(instruct, pair, revision)
+    return "the architectures and vocabularies suit each other"
+
+
+def _attempt(topic: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding("ok", topic, check())
+    except Caution as caution:
+        return Finding("warn", topic, str(caution))
+    except UserError as error:
+        return Finding("FAIL", topic, str(error))
+    except Exception as error:  # A broken installation is just what a diagnosis is for.
+        return Finding("FAIL", topic, f"{type(error).__name__}: {error}")
+
+
+def _has_weights(folder: Path) -> bool:
+    for name in "model.safetensors", "pytorch_model.bin":
+        index = folder / f"{name}.index.json"
+        files = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [name]
+        if all((folder / file).exists() for file in files):
+            return True
+    return False
