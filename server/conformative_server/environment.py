@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from conformative import UserError
 from conformative_server.compatibility import check_vllm_version
@@ -36,6 +37,8 @@ def prepare() -> str:
 
 def visible_gpus() -> list[str]:
     """The names of the GPUs that torch can use. Asked in a child, to leave CUDA untouched here."""
+    if not any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg")):
+        return []  # With no driver, importing torch only delays the start.
     script = (
         "from torch import cuda\n"
         "for i in range(cuda.device_count()): print(cuda.get_device_name(i))"

@@ -88,12 +88,14 @@ class PairConfig(BaseModel):
             options = Options.model_validate(self.defaults.model_dump() | ours)
         except ValidationError as error:
             raise OptionError.first_of(error) from None
-        if options.base_only and not self.expose_base:
-            raise OptionError("base_only", "the server was started without --expose-base")
-        if options.gamma < self.min_gamma:
-            raise OptionError(
-                "gamma", f"this server allows no less than {self.min_gamma}, got {options.gamma}"
-            )
+        for field in "base_only", "base_prompt":
+            if getattr(options, field) and not self.expose_base:
+                raise OptionError(field, "the server was started without --expose-base")
+        for field, gamma in ("gamma", options.gamma), ("opening_gamma", options.first_gamma):
+            if gamma < self.min_gamma:
+                raise OptionError(
+                    field, f"this server allows no less than {self.min_gamma}, got {gamma}"
+                )
         return options
 
     def resolve_top_p(self, options: Options, top_p: float, top_k: int, min_p: float) -> float:

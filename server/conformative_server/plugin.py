@@ -1,10 +1,13 @@
 """The entry point that vLLM calls in each of its processes. It leaves other models as they are."""
 
+from functools import cache
+
 from conformative import UserError
 from conformative_server.compatibility import check_vllm_version
 from conformative_server.pair import ARCHITECTURE
 
 
+@cache
 def register() -> None:
     from vllm import ModelRegistry
 
@@ -15,8 +18,9 @@ def register() -> None:
         return  # Other models still work. Loading a pair imports `engine`, which raises this again.
 
     from conformative_server import api
-    from conformative_server.engine import admission, configuration
+    from conformative_server.engine import admission, base_prompt, configuration
 
     configuration.install()
     admission.install()
+    base_prompt.install()
     api.install()

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class PortableCpuPlatform(CpuPlatform):
+    attention_skips_padding = True  # see `Step.skipping`
+
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float32]
@@ -17,6 +19,14 @@ class PortableCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         pass
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        import conformative_server.cpu.int8  # noqa: F401  Registers itself.
+
+    @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        return "conformative_server.cpu.passes.PortablePassManager"
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

@@ -45,20 +45,20 @@ def _all(kind: ir.VectorType, value: float) -> ir.Constant:
     return ir.Constant(kind, [value] * LANES)
 
 
-def _spread(b: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
-    vector = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+def spread(b: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
+    vector = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
     vector = b.insert_element(vector, scalar, ir.IntType(32)(0))
-    return b.shuffle_vector(vector, vector, _all(I32, 0))
+    return b.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(I32.element, lanes), None))
 
 
-def _call(b: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value, **flags: Any) -> ir.Value:
+def call(b: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value, **flags: Any) -> ir.Value:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), args, **flags)
 
 
 def _vectors(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> list[ir.Value]:
     return [
-        arg if kind == VECTOR else _spread(b, context.cast(b, arg, kind, types.float32))
+        arg if kind == VECTOR else spread(b, context.cast(b, arg, kind, types.float32))
         for arg, kind in zip(args, signature.args, strict=True)
     ]
 
@@ -97,16 +97,16 @@ minimum = _operation(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
 if_above = _operation(lambda b, x, y, p, q: b.select(b.fcmp_ordered(">", x, y), p, q))
 lane_ids = _operation(lambda b, first: b.fadd(first, ir.Constant(F32, list(range(LANES)))))
 total = _operation(
-    lambda b, x: _call(
+    lambda b, x: call(
         b, "llvm.vector.reduce.fadd.v32f32", F32.element, F32.element(0), x, fastmath=["reassoc"]
     ),
     types.float32,
 )
 largest = _operation(
-    lambda b, x: _call(b, "llvm.vector.reduce.fmax.v32f32", F32.element, x, fastmath=["nnan"]),
+    lambda b, x: call(b, "llvm.vector.reduce.fmax.v32f32", F32.element, x, fastmath=["nnan"]),
     types.float32,
 )
-_round = _operation(lambda b, x: _call(b, "llvm.rint.v32f32", F32, x))
+_round = _operation(lambda b, x: call(b, "llvm.rint.v32f32", F32, x))
 _two_to_the = _operation(
     lambda b, n: b.bitcast(b.shl(b.add(b.fptosi(n, I32), _all(I32, 127)), _all(I32, 23)), F32)
 )
@@ -132,7 +132,7 @@ def _access(b: ir.IRBuilder, base: ir.Value, offset: ir.Value, count: ir.Value, 
     """The vector's address and type in memory, whether it is whole, and the mask if it is not."""
     stored = F32 if kind.dtype == types.float32 else I16
     address = b.bitcast(b.gep(base, [offset]), stored.as_pointer())
-    lanes = _spread(b, b.trunc(count, I32.element))
+    lanes = spread(b, b.trunc(count, I32.element))
     mask = b.icmp_signed("<", ir.Constant(I32, list(range(LANES))), lanes)
     return address, stored, b.icmp_signed(">=", count, count.type(LANES)), mask
 
@@ -153,7 +153,7 @@ def load(context: Any, source: Any, offset: Any, count: Any) -> Any:
                 b.store(b.load(address, align=2), result)
             with otherwise:
                 operands = address, I32.element(2), mask, _all(stored, 0)
-                b.store(_call(b, _masked("load", stored), stored, *operands), result)
+                b.store(call(b, _masked("load", stored), stored, *operands), result)
         x = b.load(result)
         return x if stored == F32 else b.bitcast(b.shl(b.zext(x, I32), _all(I32, 16)), F32)
 
@@ -175,7 +175,7 @@ def store(context: Any, target: Any, offset: Any, count: Any, vector: Any) -> An
             with then:
                 b.store(x, address, align=2)
             with otherwise:
-                _call(b, _masked("store", stored), ir.VoidType(), x, address, I32.element(2), mask)
+                call(b, _masked("store", stored), ir.VoidType(), x, address, I32.element(2), mask)
 
     return types.void(target, types.intp, types.intp, VECTOR), emit
 
@@ -186,6 +186,6 @@ def prefetch(context: Any, source: Any, offset: Any) -> Any:
 
     def emit(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
         address = b.bitcast(b.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        _call(b, "llvm.prefetch.p0", ir.VoidType(), address, *map(I32.element, (0, 2, 1)))
+        call(b, "llvm.prefetch.p0", ir.VoidType(), address, *map(I32.element, (0, 2, 1)))
 
     return types.void(source, types.intp), emit

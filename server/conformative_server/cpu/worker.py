@@ -1,14 +1,13 @@
 """The process that runs the model on the CPU."""
 
 import ctypes
-import os
 from typing import Any
 
 import numba
 import psutil
 import torch
 from vllm.config import CompilationMode
-from vllm.utils.torch_utils import set_random_seed
+from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
 from vllm.v1.worker.cpu.model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -29,13 +28,10 @@ class CpuWorker(CPUWorker):
         self.device = torch.device("cpu")
         parallel = self.parallel_config
         self.num_local_ranks = parallel.local_world_size * parallel.data_parallel_size_local
-        threads = torch.get_num_threads()
-        if "OMP_NUM_THREADS" not in os.environ:
-            threads = max(1, threads // self.num_local_ranks)
+        self.threads = min(torch.get_num_threads(), startup_omp_num_threads(self.num_local_ranks))
         # numba and torch share one OpenMP pool, which must not be resized between their calls.
         numba.config.THREADING_LAYER = "omp"
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        torch.set_num_threads(threads)
+        numba.set_num_threads(min(self.threads, numba.config.NUMBA_NUM_THREADS))
 
         if self.compilation_config.mode == CompilationMode.NONE:
             layers.install()
@@ -44,6 +40,10 @@ class CpuWorker(CPUWorker):
         )
         set_random_seed(self.model_config.seed)
         self.model_runner = CPUModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)  # It leaves one thread, as suits a GPU.
+        torch.set_num_threads(self.threads)
 
     def determine_available_memory(self) -> int:
         """Size the KV cache for the job: vLLM would take most of the machine's memory."""

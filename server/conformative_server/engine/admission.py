@@ -7,6 +7,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
+from conformative_server.engine import base_prompt
 from conformative_server.engine.plan import Plan
 from conformative_server.engine.towers import Towers
 from conformative_server.options import OptionError
@@ -19,24 +20,23 @@ def install() -> None:
     Guarded by test_requests_that_read_differently_share_no_blocks.
     """
     process_inputs = InputProcessor.process_inputs
-    if hasattr(process_inputs, "admits_pairs"):
-        return
 
     @wraps(process_inputs)
     def process_and_admit(self: InputProcessor, *args: Any, **kwargs: Any) -> EngineCoreRequest:
         request = process_inputs(self, *args, **kwargs)
+        if request.sampling_params and base_prompt.KEY in (request.sampling_params.extra_args or {}):
+            raise VLLMValidationError(f"{base_prompt.KEY} is not an option.")
         if ARCHITECTURE in self.model_config.architectures:
             try:
-                admit(request, Towers.of(self.model_config))
+                admit(request, Towers.of(self.model_config), self.model_config.max_model_len)
             except OptionError as error:
                 raise VLLMValidationError(str(error), parameter=error.field) from None
         return request
 
-    process_and_admit.admits_pairs = True  # type: ignore[attr-defined]
     InputProcessor.process_inputs = process_and_admit  # type: ignore[method-assign]
 
 
-def admit(request: EngineCoreRequest, towers: Towers) -> None:
+def admit(request: EngineCoreRequest, towers: Towers, max_model_len: int) -> None:
     params = request.sampling_params
     assert params is not None
     plan = Plan.of(params, towers.pair)
@@ -50,3 +50,5 @@ def admit(request: EngineCoreRequest, towers: Towers) -> None:
         params.update_from_generation_config(base_stops, params.eos_token_id)
     # Block hashes ignore `extra_args`.
     request.cache_salt = f"{plan.cache_key}/{request.cache_salt or ''}"
+    if plan.options.base_prompt and plan.reads_base:
+        base_prompt.admit(request, plan.options.base_prompt, towers, max_model_len)

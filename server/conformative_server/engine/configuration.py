@@ -1,5 +1,8 @@
 """The defaults and checks that apply whenever vLLM is configured with a pair, by whatever route."""
 
+import os
+
+from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
@@ -18,6 +21,7 @@ def install() -> None:
 class PairSetup(VerifyAndUpdateConfig):
     @staticmethod
     def verify_and_update_model_config(config: ModelConfig) -> None:
+        os.environ["VLLM_NO_USAGE_STATS"] = "1"
         pair = PairConfig.of(config)
         assert pair is not None
         config.towers = towers = Towers.read(config, pair)  # type: ignore[attr-defined]
@@ -40,6 +44,7 @@ class PairSetup(VerifyAndUpdateConfig):
         parallel, load_format = config.parallel_config, config.load_config.load_format
         unsupported = {
             "Speculative decoding": config.speculative_config is not None,
+            "VLLM_USE_RUST_FRONTEND=1": envs.VLLM_USE_RUST_FRONTEND,
             "Watermarking": config.watermark_config is not None,
             "--enable-prompt-embeds": config.model_config.enable_prompt_embeds,
             "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,

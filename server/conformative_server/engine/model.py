@@ -58,13 +58,15 @@ class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
         inputs_embeds: None = None,
         *,
         base_input_ids: Tensor | None = None,  # [num_tokens]
+        own_positions: dict[str, Tensor] | None = None,  # of a tower whose prompt is padded
         idle_tower: str | None = None,  # no request in this step reads it
     ) -> Tensor | IntermediateTensors:
         inputs = {"instruct": input_ids, "base": None if input_ids is None else base_input_ids}
 
         def run(name: str) -> Tensor | IntermediateTensors:
             received = intermediate_tensors and _unpack(intermediate_tensors, name)
-            return getattr(self, name)(inputs[name], positions, received)
+            own = (own_positions or {}).get(name, positions)
+            return getattr(self, name)(inputs[name], own, received)
 
         # Under piecewise CUDA graphs a tower's output lies in a pool that the next tower reuses,
         # so each output is copied out before the next tower runs.

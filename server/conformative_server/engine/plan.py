@@ -13,13 +13,18 @@ from conformative_server.pair import PairConfig
 class Plan:
     options: Options
     weight: float  # of the base's shift: (1 - gamma) / temperature
+    first_weight: float  # the same, at the reply's first token
 
     @classmethod
     def of(cls, params: SamplingParams, pair: PairConfig) -> Self:
         """Raises `OptionError`."""
         options = pair.resolve(params.extra_args or {})
-        mixes = params.temperature > 0 and not options.base_only
-        return cls(options, (1 - options.gamma) / params.temperature if mixes else 0.0)
+        scale = 0 if params.temperature == 0 or options.base_only else 1 / params.temperature
+        return cls(options, (1 - options.gamma) * scale, (1 - options.first_gamma) * scale)
+
+    @property
+    def mixes(self) -> bool:
+        return self.weight > 0 or self.first_weight > 0
 
     @property
     def reads_instruct(self) -> bool:
@@ -27,7 +32,7 @@ class Plan:
 
     @property
     def reads_base(self) -> bool:
-        return self.options.base_only or self.weight > 0
+        return self.options.base_only or self.mixes
 
     @property
     def cache_key(self) -> str:

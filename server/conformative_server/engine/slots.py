@@ -21,12 +21,17 @@ class Slots:
             return self._columns[-1]
 
         self.weight = column(torch.float32)
+        self.first_weight = column(torch.float32)
+        self.opening_tokens = column(torch.float32)
+        self.opening_heat = column(torch.float32)
+        self.entropy_gate = column(torch.float32)
         self.min_p = column(torch.float32)
         self.typical_p = column(torch.float32)
         self.keep_control = column(torch.bool)
         self.mix_first = column(torch.bool)
         self.mix_reasoning = column(torch.bool)
         self.base_only = column(torch.bool)
+        self.mixes = np.zeros(max_num_reqs, dtype=bool)
         self.plain_context = np.zeros(max_num_reqs, dtype=bool)
         # vLLM's dummy runs use slots that no request has filled, and must run both towers.
         self.reads_instruct = np.ones(max_num_reqs, dtype=bool)
@@ -36,6 +41,12 @@ class Slots:
         plan = Plan.of(params, self.pair)
         options = plan.options
         self.weight.np[slot] = plan.weight
+        self.first_weight.np[slot] = plan.first_weight
+        self.opening_tokens.np[slot] = options.opening_tokens
+        hot = options.opening_temperature and params.temperature
+        self.opening_heat.np[slot] = params.temperature / options.opening_temperature if hot else 1
+        self.entropy_gate.np[slot] = options.entropy_gate
+        self.mixes[slot] = plan.mixes
         self.min_p.np[slot] = params.min_p
         self.typical_p.np[slot] = options.typical_p if params.temperature > 0 else 1
         self.keep_control.np[slot] = options.control_tokens == "keep"

@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
+from conformative_server.engine.base_prompt import BasePrompts
 from conformative_server.engine.sampler import PairSampler
 from conformative_server.engine.slots import Slots
 from conformative_server.engine.spans import Spans
@@ -34,6 +35,7 @@ class PairState(DefaultModelState):
         self.vocabulary = vocabulary = towers.vocabulary
         self.slots = Slots(towers.pair, self.max_num_reqs)
         self.spans = Spans(vocabulary, self.max_num_reqs, device) if vocabulary.opener_ids else None
+        self.base_prompts = BasePrompts(self.max_num_reqs)
         # A pipeline stage sends both towers' activations on, so it runs both.
         self.may_idle = vllm_config.parallel_config.pipeline_parallel_size == 1
 
@@ -55,6 +57,7 @@ class PairState(DefaultModelState):
         super().add_request(req_index, new_req_data)
         assert new_req_data.sampling_params is not None
         self.slots.add_request(req_index, new_req_data.sampling_params)
+        self.base_prompts.add_request(req_index, new_req_data.sampling_params)
         if self.spans:
             self.spans.add_request(req_index, new_req_data.prefill_token_ids)
 
@@ -70,6 +73,13 @@ class PairState(DefaultModelState):
         plain = np.repeat(self.slots.plain_context[rows], batch.num_scheduled_tokens)
         plain_tokens = async_tensor_h2d(plain.astype(np.int32), device=self.device)
         self.base_input_ids[:num_tokens] = self.readings[plain_tokens, batch.input_ids[:num_tokens]]
+        self.base_prompts.overwrite(self.base_input_ids, batch)
+        own_positions = {
+            tower: batch.positions.sub(
+                torch.from_numpy(padding.repeat(batch.num_scheduled_tokens))
+            ).clamp_(min=0)
+            for tower, padding in self.base_prompts.padding(rows).items()
+        }
 
         # Safe because `Plan.cache_key` keeps the KV blocks left unwritten from other requests.
         idle_tower = None
@@ -79,8 +89,17 @@ class PairState(DefaultModelState):
             idle_tower = "instruct"
         return super().prepare_inputs(batch, req_states) | {
             "base_input_ids": self.base_input_ids[: batch.num_tokens_after_padding],
+            "own_positions": own_positions,
             "idle_tower": idle_tower,
         }
+
+    def prepare_attn(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        layers = super().prepare_attn(input_batch, *args, **kwargs)
+        for tower, padding in self.base_prompts.padding(input_batch.idx_mapping_np).items():
+            for name, metadata in layers.items():
+                if name.startswith("base.") == (tower == "base"):
+                    layers[name] = metadata.skipping(padding)
+        return layers
 
     def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:
         inputs = super().prepare_dummy_inputs(num_reqs, num_tokens)
@@ -92,7 +111,7 @@ class PairState(DefaultModelState):
         logits = self.model.compute_logits(hidden_states)
         if self.slots.reads_base[rows].any():
             base = self.model.compute_base_logits(hidden_states)
-            if self.slots.weight.np[rows].any():
+            if self.slots.mixes[rows].any():
                 self.sampler.shift = base_shift(logits, base, num_shared)
             if self.slots.base_only.np[rows].any():
                 alone = self.slots.base_only.gpu[self.batch.idx_mapping, None]

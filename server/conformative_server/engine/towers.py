@@ -63,6 +63,11 @@ class Towers:
         )
         return cls(pair, instruct, base, vocabulary)
 
+    def encode_for_base(self, text: str, max_length: int) -> list[int]:
+        tokenizer = _tokenizer(self.base)
+        # A longer text has too many tokens whatever it holds, so the rest need not be read.
+        return tokenizer.encode(text[: max_length * tokenizer.max_chars_per_token])
+
     def vllm_config(self, name: str, shared: VllmConfig) -> VllmConfig:
         """The configuration to build the tower called `name` from."""
         model_config: ModelConfig = getattr(self, name)
