@@ -1,6 +1,6 @@
 """The client's own speed and memory, against a local server that answers at once.
 
-python benchmarks/client_fake.py [--prompts 2000] [-n 50] [--words 400]
+python -m benchmarks.client_fake [--prompts 2000] [-n 50] [--words 400]
 """
 
 import argparse

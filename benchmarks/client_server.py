@@ -3,18 +3,16 @@
 Both get the same requests in each round, after a round that warms them up. Every sample runs to
 --max-tokens, and each round has new prompts, so neither gains from an earlier round's cache.
 
-python benchmarks/client_server.py [INSTRUCT] [--base BASE]
+python -m benchmarks.client_server [INSTRUCT] [--base BASE]
 """
 
 import argparse
-import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from statistics import median
 from tempfile import TemporaryDirectory
 
+from benchmarks import harness
 from conformative_client import Prompt, Server, Settings, generate
 from conformative_client.bodies import build_request, sample_seed
 from conformative_server.offline import load
@@ -40,21 +38,13 @@ def rates(sample: Sampler, args: argparse.Namespace) -> list[float]:
 
 
 def over_http(args: argparse.Namespace) -> list[float]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    server = Server(url=f"127.0.0.1:{port}", wait_s=600)
-
     def sample(prompts: list[Prompt], settings: Settings) -> int:
         with TemporaryDirectory() as out:
-            run = generate(prompts, out, settings, server, n=args.n, progress=False)
+            run = generate(prompts, out, settings, Server(url=server.url), n=args.n, progress=False)
             return sum(stored.completion_tokens or 0 for stored in run.samples())
 
-    serve = [sys.executable, "-m", "conformative", "serve", args.instruct, "--base", args.base]
-    with subprocess.Popen([*serve, "--port", str(port)], stdout=sys.stderr) as process:
-        try:
-            return rates(sample, args)
-        finally:
-            process.terminate()
+    with harness.Server(args.instruct, "--base", args.base) as server:
+        return rates(sample, args)
 
 
 def offline(args: argparse.Namespace) -> list[float]:

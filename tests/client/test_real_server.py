@@ -1,14 +1,9 @@
 """The client against `conformative serve`, on a tiny pair whose tokenizer adds a BOS token."""
 
-import socket
-import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
-
 import httpx
 import pytest
 
+from benchmarks.harness import Server
 from conformative import UserError
 from conformative_client import IncompleteRun, Prompt, Run
 
@@ -34,36 +29,17 @@ def pair(tmp_path_factory):
     return instruct, base, AutoTokenizer.from_pretrained(instruct)
 
 
-@contextmanager
 def serving(instruct, base):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = f"--port {port} --served-model-name pair --expose-base --dtype float32 --enforce-eager"
-    command = [sys.executable, "-m", "conformative", "serve", instruct, "--base", base]
-    url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen([*command, *flags.split()]) as server:
-        try:
-            while not is_ready(url):
-                assert server.poll() is None, "the server did not start"
-                time.sleep(0.5)
-            yield url
-        finally:
-            server.terminate()
-
-
-def is_ready(url):
-    with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health").is_success
+    flags = "--served-model-name pair --expose-base --dtype float32 --enforce-eager"
+    return Server(instruct, "--base", base, *flags.split())
 
 
 class TestOneServer:
     @pytest.fixture(scope="class")
     @staticmethod
     def url(pair):
-        with pytest.MonkeyPatch.context() as environment:
-            environment.delenv("VLLM_API_KEY", raising=False)
-            with serving(*pair[:2]) as url:
-                yield url
+        with serving(*pair[:2]) as server:
+            yield server.url
 
     @pytest.mark.parametrize(
         ("format_", "text"),
@@ -104,7 +80,7 @@ class TestOneServer:
 
 def test_resume_refuses_a_server_with_another_base(sample, pair):
     instruct, base, _ = pair
-    with serving(instruct, base) as url:
-        sample(url=url, max_tokens=4)
-    with serving(instruct, instruct) as url, pytest.raises(UserError, match="server's base was"):
-        sample(url=url, max_tokens=4, n=2)
+    with serving(instruct, base) as server:
+        sample(url=server.url, max_tokens=4)
+    with serving(instruct, instruct) as server, pytest.raises(UserError, match="server's base was"):
+        sample(url=server.url, max_tokens=4, n=2)
