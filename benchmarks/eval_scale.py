@@ -3,9 +3,9 @@
     python -m benchmarks.eval_scale score CORPUS [--stories 2650]
     python -m benchmarks.eval_scale dataset SOURCE [--stories 272600]
 
-Both multiply a small file of real stories by drawing its sentences again. For `score`, CORPUS comes
-from `conformative dataset`, and the cache is filled first with vectors of the default embedder's
-width: each text's is the sum of a fixed random vector for each of its words.
+Both multiply a small file of real stories. `dataset` repeats them under new prompts. For `score`,
+CORPUS comes from `conformative dataset`, each text draws its words from three stories, and the
+cache is filled first with vectors of the default embedder's width, summed from a random one a word.
 """
 
 import argparse
@@ -43,13 +43,14 @@ def write_texts(corpus: Path, folder: Path, num_stories: int) -> None:
     from conformative_eval import Embedder, read_texts
     from conformative_eval.scoring.design import cut_to_longest
 
-    stories = [text.text.split(". ") for text in read_texts(corpus)]
+    stories = [text.text.split(" ") for text in read_texts(corpus)]
     rng = random.Random(0)
     for name in ("samples", "human"):
         with (folder / f"{name}.jsonl").open("w") as file:
             for row in range(num_stories):
-                sentences = [s for story in rng.sample(stories, 3) for s in story]
-                words = ". ".join(rng.choices(sentences, k=80)).split(" ")[:_WORDS]
+                words = rng.choices(
+                    [w for story in rng.sample(stories, 3) for w in story], k=_WORDS
+                )
                 item = {"prompt": f"prompt {row // _GROUP}", "text": " ".join(words)}
                 print(json.dumps(item), file=file)
     table = np.random.default_rng(0).normal(size=(2**14, _WIDTH)).astype(np.float32)

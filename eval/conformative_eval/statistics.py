@@ -9,7 +9,8 @@ from scipy.special import ndtr, stdtr, stdtrit
 from conformative_eval.metrics import Undefined
 
 ALPHA = 0.05
-_RESAMPLES = 2000
+_RESAMPLES = 4000
+_BLOCK = 100  # resamples held at once
 
 Interval = tuple[float, float]
 
@@ -35,8 +36,8 @@ def ratio_interval(sums: np.ndarray, weights: np.ndarray) -> Interval | None:
     if n < 2:
         return None
     rng = np.random.default_rng(0)
-    draws = (rng.integers(n, size=n) for _ in range(_RESAMPLES))
-    top, bottom = np.array([(sums[rows].sum(), weights[rows].sum()) for rows in draws]).T
+    draws = (rng.integers(n, size=(_BLOCK, n)) for _ in range(_RESAMPLES // _BLOCK))
+    top, bottom = np.hstack([(sums[rows].sum(1), weights[rows].sum(1)) for rows in draws])
     tail = ndtr(np.sqrt(n / (n - 1)) * stdtrit(n - 1, ALPHA / 2))
     with np.errstate(divide="ignore", invalid="ignore"):
         low, high = np.quantile(top / bottom, [tail, 1 - tail], method="nearest")

@@ -1,10 +1,12 @@
 """Published reference values, and slow obvious versions of the fast code."""
 
 import json
+import random
 from pathlib import Path
 
 import numpy as np
 import pytest
+from nltk.tokenize import NLTKWordTokenizer, PunktSentenceTokenizer
 from pytest import approx
 from scipy.spatial.distance import cdist
 from sklearn.feature_extraction.text import CountVectorizer
@@ -41,6 +43,28 @@ def test_ngram_vendi_of_human_stories():
     stories = [json.loads(line)["story"] for line in STORIES.read_bytes().splitlines()[:50]]
     assert vendi_ngram([s.replace("<newline>", " ") for s in stories]) == approx(34.10, rel=1e-3)
     assert vendi_ngram(stories) == approx(11.69, rel=1e-3)
+
+
+def test_word_ids_are_nltks_tokens():
+    rng = random.Random(0)
+    parts = [
+        *" " * 9,
+        *"\n.,,:'\"()?-1\u2019",
+        "''",
+        "a",
+        "Mr",
+        "wanna",
+        "cannot",
+        "n't",
+        "'s",
+        "It",
+    ]
+    texts = ["".join(rng.choices(parts, k=25)) for _ in range(1500)]
+    sentences, words = PunktSentenceTokenizer().tokenize, NLTKWordTokenizer().tokenize
+    ids = {"": 0}
+    for text, fast in zip(texts, ngrams.word_ids(texts), strict=True):
+        slow = [ids.setdefault(word, len(ids)) for s in sentences(text) for word in words(s)]
+        assert fast.tolist() == slow, text
 
 
 def test_ngram_vendi_agrees_with_scikit_learns_counts():

@@ -1,6 +1,9 @@
 """How generated texts and human references cover each other, from their embeddings."""
 
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -40,7 +43,21 @@ def mauve(
         raise Undefined("all the texts and references are the same")
     from mauve import compute_mauve
 
-    return [float(compute_mauve(real, generated, seed=seed).mauve) for seed in seeds]
+    with _muted_stderr():
+        return [float(compute_mauve(real, generated, seed=seed).mauve) for seed in seeds]
+
+
+@contextmanager
+def _muted_stderr() -> Iterator[None]:
+    """MAUVE's defaults always make Faiss warn of small clusters, and it does so from C++."""
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def _squared_distances(points: np.ndarray, others: np.ndarray) -> Iterator[np.ndarray]:

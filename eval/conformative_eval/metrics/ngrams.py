@@ -1,12 +1,18 @@
 """Word tokens, and what can be counted from them."""
 
+import re
 import zlib
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 from scipy.sparse import csr_array
 
 _PAD = 0
+# No rule of NLTK's looks across such a space, so the pieces can be tokenised once and remembered.
+# Guarded by test_word_ids_are_nltks_tokens.
+_PLAIN_SPACE = re.compile(r" (?<=[\w,] )(?=\w)")
 
 
 def word_ids(texts: Iterable[str]) -> list[np.ndarray]:
@@ -16,10 +22,15 @@ def word_ids(texts: Iterable[str]) -> list[np.ndarray]:
     # Untrained, Punkt needs no download.
     sentences, words = PunktSentenceTokenizer().tokenize, NLTKWordTokenizer().tokenize
     ids = {"": _PAD}
-    return [
-        np.array([ids.setdefault(w, len(ids)) for s in sentences(t) for w in words(s)], np.int32)
-        for t in texts
-    ]
+
+    @lru_cache(2**18)
+    def ids_of(piece: str) -> list[int]:
+        return [ids.setdefault(word, len(ids)) for word in words(piece)]
+
+    def pieces(text: str) -> Iterable[str]:
+        return chain.from_iterable(map(_PLAIN_SPACE.split, sentences(text)))
+
+    return [np.fromiter(chain.from_iterable(map(ids_of, pieces(t))), np.int32) for t in texts]
 
 
 def ngram_counts(texts: Sequence[np.ndarray], n: int) -> csr_array:  # [num_texts, num_ngrams]

@@ -40,12 +40,14 @@ def measures_table(
     """A row for each metric and a column for each set. Each missing value gets its reason."""
     metrics = list(next(iter(sets.values())))
     rows = [[m, *(cell(measures[m], intervals) for measures in sets.values())] for m in metrics]
-    missing: dict[str, dict[str, None]] = {}
-    for measures in sets.values():
-        for metric, measure in measures.items():
-            if measure.reason:
-                missing.setdefault(measure.reason, {})[metric] = None
-    reasons = [f"No {', '.join(names)}: {reason}." for reason, names in missing.items()]
+    missing: dict[str, list[str]] = {}  # the metrics, by where and why they are missing
+    for metric in metrics:
+        why = {name: measures[metric].reason for name, measures in sets.items()}
+        for reason in filter(None, dict.fromkeys(why.values())):
+            names = [name for name in sets if why[name] == reason]
+            where = "" if len(names) == len(sets) else f" for {', '.join(names)}"
+            missing.setdefault(f"{where}: {reason}", []).append(metric)
+    reasons = [f"No {', '.join(names)}{cause}." for cause, names in missing.items()]
     rows = [row for row in rows if set(row[1:]) != {"-"}]
     return Table(title, ["metric", *sets], rows, [*notes, *reasons])
 

@@ -98,6 +98,10 @@ def _references(arms: Arms, inputs: Inputs, names: list[str], notes: list[str]) 
     if not tokenizer:
         raise UserError("the human stories must be cut to the samples' budget: set data.tokenizer.")
     notes.append(f"Human references are cut {budget} tokens after the incipit ({tokenizer}).")
+    if any(story.incipit for story in inputs.stories):
+        notes.append(
+            "Samples open as their references do, which raises Precision, Recall and MAUVE."
+        )
     return inputs.references(tokenizer, budget)
 
 
