@@ -149,6 +149,13 @@ def test_a_failed_sample_is_reported_and_not_scored(study):
     assert "base: samples that failed" in study.report["scores"]["notes"][0]
 
 
+def test_an_arm_that_the_server_refuses_stops_the_study(study):
+    study.fake.respond = lambda body: error(400, "no such option")
+    with pytest.raises(UserError, match="no such option"):
+        study.run()
+    assert len(study.fake.bodies) == 20
+
+
 def test_seeds_new_options_and_prompts_alone(study):
     (study.path / "prompts.txt").write_text("a\nb\nc\n")
     study.add("arms.new.extra_body.entropy_gate = 1.5")

@@ -54,7 +54,7 @@ def _mauve(s: Subject) -> Measure:
     real = s.context.reference_vectors
     real = real[subsample(range(len(real)), MAUVE_SAMPLE)]
     values = coverage.mauve(real, s.vectors[s.draw(len(real))])
-    return Measure(value=np.mean(values), spread=np.std(values, ddof=1))
+    return Measure(value=float(np.mean(values)), spread=float(np.std(values, ddof=1)))
 
 
 def _likelihood(s: Subject) -> Measure:

@@ -47,6 +47,8 @@ class Arms:
                     try:
                         self._fill(name, seed, ready)
                     except IncompleteRun as error:
+                        if next(error.run.samples(), None) is None:
+                            raise  # a bad option, most likely, which should not wait for the end
                         problems.append(str(error))
         return problems
 

@@ -67,13 +67,13 @@ def candidates(
         {own, *(temperatures or (round(own * f, 3) for f in TEMPERATURE_FACTORS))}
     )
     found = [Candidate(BASELINE, "baseline", {})]
+    for grid in grids:
+        gamma = {} if settings.gamma is None else {"gamma": [settings.gamma]}
+        found += _expand(gamma | grid, "mixed")
     found += _expand({"temperature": [t for t in temperatures if t != own]}, "temperature")
     if min_p:
         hot = [t for t in temperatures if t >= own]
         found += _expand({"min_p": [min_p], "top_p": [1.0], "temperature": hot}, "min-p")
-    for grid in grids:
-        gamma = {} if settings.gamma is None else {"gamma": [settings.gamma]}
-        found += _expand(gamma | grid, "mixed")
     return list({candidate.name: candidate for candidate in found}.values())
 
 
