@@ -3,6 +3,7 @@
 from functools import wraps
 from typing import Any
 
+from conformative_server.api import orphans
 from conformative_server.pair import PairConfig
 
 
@@ -14,12 +15,8 @@ def install() -> None:
     """
     from vllm.entrypoints.generate import api_router
 
-    register_routers, init_state = (
-        api_router.register_generate_api_routers,
-        api_router.init_generate_state,
-    )
-    if hasattr(init_state, "serves_pairs"):
-        return
+    register_routers = api_router.register_generate_api_routers
+    init_state = api_router.init_generate_state
 
     @wraps(register_routers)
     def register_and_remember(app: Any) -> None:
@@ -36,6 +33,6 @@ def install() -> None:
             if hasattr(state, "app"):  # The batch runner has none.
                 app.extend(state.app)
 
-    init_and_extend.serves_pairs = True  # type: ignore[attr-defined]
     api_router.register_generate_api_routers = register_and_remember
     api_router.init_generate_state = init_and_extend
+    orphans.install()

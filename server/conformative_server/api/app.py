@@ -11,11 +11,10 @@ from starlette.responses import RedirectResponse
 from starlette.staticfiles import StaticFiles
 from vllm.entrypoints.serve.exception_handling.handlers.http import http_exception_handler
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
-from vllm.exceptions import MaxQueuedTokensError, QueueOverflowError
 
 from conformative_server.api import lifecycle, limits
 from conformative_server.api.access import Access
-from conformative_server.api.errors import hide_client_errors, refusal
+from conformative_server.api.errors import RetryAfter, hide_client_errors, refuse_if_malformed
 from conformative_server.options import Options
 
 # These would read the truncated mixture as if it were one model's scores, drop a request's
@@ -48,13 +47,14 @@ def extend(app: FastAPI) -> None:
     app.mount("/playground", StaticFiles(directory=Path(__file__).parent / "playground", html=True))
     app.add_route("/", lambda request: RedirectResponse("playground/"), include_in_schema=False)
 
-    for full in QueueOverflowError, MaxQueuedTokensError:
-        app.add_exception_handler(full, lambda *_: refusal(429, "The queue is full. Retry soon."))
     app.add_exception_handler(HTTPException, http_exception_handler)
+    for crash in AttributeError, LookupError, RecursionError:
+        app.add_exception_handler(crash, refuse_if_malformed)
 
     # Innermost, so that refusals are counted in /metrics and readable by the allowed origins.
     app.user_middleware = [
         *(m for m in app.user_middleware if m.cls is not AuthenticationMiddleware),
+        Middleware(RetryAfter),
         Middleware(Access, args=app.state.args),
         Middleware(lifecycle.Draining),
         Middleware(limits.BodyLimit),

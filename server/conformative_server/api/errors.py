@@ -2,20 +2,44 @@
 
 import logging
 from http import HTTPStatus
+from traceback import walk_tb
 
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
 from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 
-_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": "1"},
-    503: {"Retry-After": "5"},
-}
+RETRY_AFTER_S = {429: 1, 503: 5}
 
 
 def refusal(status: int, message: str) -> JSONResponse:
     error = {"message": message, "type": HTTPStatus(status).phrase, "param": None, "code": status}
-    return JSONResponse({"error": error}, status, _HEADERS.get(status))
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    return JSONResponse({"error": error}, status, headers)
+
+
+async def refuse_if_malformed(request: Request, error: Exception) -> JSONResponse:
+    """vLLM's validators assume the types that they have yet to check, and crash on others."""
+    functions = {frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)}
+    if not functions & {"validate_python", "raw_decode"}:  # pydantic's and json's
+        raise error
+    return refusal(400, f"A field has the wrong type or is nested too deeply: {error}")
+
+
+class RetryAfter:
+    """vLLM's routes build their own error responses, with no way to add a header."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_header(message: Message) -> None:
+            if delay_s := RETRY_AFTER_S.get(message.get("status", 200)):
+                MutableHeaders(scope=message)["Retry-After"] = str(delay_s)
+            await send(message)
+
+        await self.app(scope, receive, send_with_header)
 
 
 def hide_client_errors() -> None:

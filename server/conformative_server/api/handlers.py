@@ -87,21 +87,24 @@ class PairHandler:
         body = await raw_request.json() if raw_request else dict(request)
         if raw_request and not request.model:
             request.model = getattr(raw_request.state, "invoked_model", None)
+        _requested_name.set(request.model)
         try:
             settings = self._apply_options(request, body)
+            limits.check_values(request)
             limits.check_samples(request, self.handler.engine_client)
+            reply = await self.create(request, raw_request)
+            if isinstance(reply, AsyncGenerator):
+                reply = await streams.start(reply, settings)
         except OptionError as error:
             raise VLLMValidationError(str(error), parameter=error.field) from None
+        except limits.QUEUE_ERRORS as error:
+            reply = self.handler.create_error_response(error)
 
-        _requested_name.set(request.model)
-        reply = await self.create(request, raw_request)
-        if isinstance(reply, AsyncGenerator):
-            reply = await streams.start(reply, settings)
-        elif not isinstance(reply, ErrorResponse):
-            reply = reply.model_copy(update={"conformative": settings})
-        if not isinstance(reply, ErrorResponse):
-            gamma = f"{settings['gamma']:.1f}".lstrip("-")  # JSON has a negative zero
-            REQUESTS.labels(settings["mode"], gamma).inc()
+        if isinstance(reply, ErrorResponse):
+            return limits.as_too_many_requests(reply)
+        REQUESTS.labels(settings["mode"], f"{settings['gamma']:z.1f}").inc()
+        if not isinstance(reply, AsyncGenerator):
+            reply.conformative = settings
         return reply
 
     def _apply_options(self, request: Any, body: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,9 +3,13 @@
 import os
 from typing import Any
 
+import msgspec
 from fastapi import HTTPException
+from pydantic import BaseModel
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm.entrypoints.serve.engine.protocol import ErrorInfo, ErrorResponse
+from vllm.exceptions import MaxQueuedTokensError, QueueOverflowError
 
 from conformative import UserError
 from conformative_server.options import OptionError
@@ -14,6 +18,9 @@ BODY_VARIABLE = "CONFORMATIVE_MAX_BODY_MB"
 DEFAULT_BODY_MB = 16  # several times a context of a million tokens
 MIN_QUEUE = 1024
 BATCHES_QUEUED = 8
+QUEUE_ERRORS = QueueOverflowError, MaxQueuedTokensError
+
+_encode = msgspec.msgpack.Encoder(enc_hook=lambda v: getattr(v, "__dict__", None)).encode
 
 
 def max_body_mb() -> int:
@@ -31,6 +38,17 @@ def bound_queue(vllm_config: Any) -> None:
         scheduler.max_num_queued_reqs = max(MIN_QUEUE, BATCHES_QUEUED * batch)
 
 
+def check_values(request: BaseModel) -> None:
+    """Refuse what cannot be sent to the engine, which vLLM finds out only after queueing it."""
+    for field, value in request:
+        try:
+            _encode(value)
+        except (UnicodeEncodeError, OverflowError):
+            raise OptionError(
+                field, "holds half a surrogate pair or an integer over 64 bits"
+            ) from None
+
+
 def check_samples(request: Any, engine_client: Any) -> None:
     """Refuse all of a request that the queue has no room for, before any of it starts."""
     field = "messages" if "messages" in type(request).model_fields else "prompt"
@@ -44,6 +62,14 @@ def check_samples(request: Any, engine_client: Any) -> None:
             "n", f"a request may ask for {limit} samples (n times its prompts), not {num_samples}"
         )
     engine_client.check_admission(num_samples)
+
+
+def as_too_many_requests(error: ErrorResponse) -> ErrorResponse:
+    """vLLM reports a full queue as 503, which load balancers take for a broken server."""
+    if error.error.message not in (kind().message for kind in QUEUE_ERRORS):
+        return error
+    message = "The queue is full. Retry soon."
+    return ErrorResponse(error=ErrorInfo(message=message, type="Too Many Requests", code=429))
 
 
 class BodyLimit:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from itertools import product
 
 import httpx
 import pytest
@@ -10,6 +11,7 @@ from benchmarks.crash import crash
 from benchmarks.fuzz import fuzz
 from benchmarks.harness import Server, survivors
 from benchmarks.soak import EXPECTED, soak
+from tests.server.api.pair import ROUTES
 
 CAPACITY = 4
 LONG = {"prompt": "Once", "max_tokens": 250, "ignore_eos": True}
@@ -63,13 +65,13 @@ def test_without_a_key_only_the_servers_own_pages_get_in(tiny):
     assert status("http://rebound.test", Host="rebound.test") == 403
 
 
-def test_a_full_queue_gets_429_and_a_disconnect_frees_it(tiny):
+def test_a_full_queue_gets_429_and_a_disconnect_frees_it(tiny, tiny_folders):
     finished = tiny.metric("vllm:request_success_total", finished_reason="length")
     filling = LONG | {"n": 2 * CAPACITY, "stream": True}
     with tiny.http.stream("POST", "/v1/completions", json=filling) as first:
         assert first.status_code == 200
-        for stream in False, True:
-            reply = tiny.http.post("/v1/completions", json=LONG | {"stream": stream})
+        for (path, body), stream in product(ROUTES.items(), [False, True]):
+            reply = tiny.http.post(path, json=body | {"model": tiny_folders[0], "stream": stream})
             assert (reply.status_code, reply.headers["Retry-After"]) == (429, "1")
     assert tiny.becomes_idle()
     with pytest.raises(httpx.ReadTimeout):
@@ -80,9 +82,25 @@ def test_a_full_queue_gets_429_and_a_disconnect_frees_it(tiny):
     assert total - finished == 2 * CAPACITY  # the last request's alone
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        '"stop": "\\ud800"',
+        f'"repetition_detection": {{"max_pattern_size": "{10**30}", "min_count": 2}}',
+        '"structured_outputs": 1',
+        '"user": ' + "[" * 10**5,
+    ],
+    ids=["surrogate", "huge integer", "crashes a validator", "deep"],
+)
+@pytest.mark.parametrize("path", ["/v1/completions", "/invocations"])
+def test_what_vllm_would_answer_with_500_gets_400(tiny, path, fields):
+    body, headers = f'{{"prompt": "Hi", {fields}}}', {"Content-Type": "application/json"}
+    assert tiny.http.post(path, content=body, headers=headers).status_code == 400
+
+
 def test_malformed_requests_get_no_5xx(tiny):
     statuses, faults = fuzz(tiny, 300)
-    assert not faults
+    assert not faults, "\n".join(faults)
     assert statuses[400] > 100 and statuses[200] > 10
     assert tiny.is_healthy()
 
