@@ -22,7 +22,7 @@ class TransformersPair:
     def __init__(self, instruct: str, base: str, dtype: str, device: str) -> None:
         self.device = device
         self.models = [
-            AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)  # type: ignore[arg-type]
+            AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
             for name in (instruct, base)
         ]
         stop_ids, base_stop_ids = (
@@ -77,7 +77,7 @@ class TransformersPair:
     def _probabilities(self, instruct: Tensor, base: Tensor, gamma: float) -> Tensor:
         instruct = instruct[:, : self.vocabulary.size].float()
         shift = base_shift(instruct, base, self.vocabulary.num_shared)
-        scores = self.truncate(None, instruct)  # type: ignore[arg-type]
+        scores = self.truncate(None, instruct)
         keep = scores.new_ones(len(scores), len(self.control_ids), dtype=torch.bool)
         mix_(scores, shift, scores.new_full([len(scores)], 1 - gamma), self.control_ids, keep)
         return scores.softmax(-1)
