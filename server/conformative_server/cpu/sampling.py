@@ -152,9 +152,9 @@ def _truncate_row(row: np.ndarray, k: int, p: float) -> None:
     weights = np.empty_like(row)
     if k < len(row):
         weights[:] = 1
-        _keep(row, weights, float(k))
+        _keep(row, weights, np.float64(k))
     if p < 1:
-        _keep(row, weights, float(p) * _weigh(row, weights)[1])
+        _keep(row, weights, np.float64(p) * _weigh(row, weights)[1])
 
 
 @kernel(parallel=True)

@@ -2,6 +2,7 @@
 
 import ctypes
 from typing import Any
+from unittest.mock import patch
 
 import numba
 import psutil
@@ -44,6 +45,11 @@ class CpuWorker(CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)  # It leaves one thread, as suits a GPU.
         torch.set_num_threads(self.threads)
+
+    def compile_or_warm_up_model(self) -> Any:
+        """Two requests compile every kernel. vLLM would send a full batch, which takes seconds."""
+        with patch.object(self.scheduler_config, "max_num_seqs", 2):
+            return super().compile_or_warm_up_model()
 
     def determine_available_memory(self) -> int:
         """Size the KV cache for the job: vLLM would take most of the machine's memory."""

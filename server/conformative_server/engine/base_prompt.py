@@ -4,6 +4,7 @@ Both towers share one token count and block table. So the shorter prompt is padd
 and that tower's attention starts after the padding.
 """
 
+from dataclasses import dataclass
 from functools import wraps
 from hashlib import sha256
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from vllm import SamplingParams
 from vllm.platforms import current_platform
 from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.metrics.stats import PrefillStats
 from vllm.v1.request import Request
 
 from conformative_server.engine.towers import Towers
@@ -52,13 +54,27 @@ def install() -> None:
 
     @wraps(convert)
     def pad_and_convert(request: EngineCoreRequest, *args: Any, **kwargs: Any) -> Request:
-        if prompts := _prompts(request.sampling_params):
-            ids = list(request.prompt_token_ids or ())
-            # Repeating a token of the prompt leaves the repetition penalty as it is.
-            request = replace(request, prompt_token_ids=ids[:1] * (len(prompts[0]) - len(ids)) + ids)
-        return convert(request, *args, **kwargs)
+        prompts = _prompts(request.sampling_params)
+        padding = len(prompts[0]) - prompts[1] if prompts else 0
+        if padding <= 0:
+            return convert(request, *args, **kwargs)
+        ids = list(request.prompt_token_ids or ())
+        # Repeating a token of the prompt leaves the repetition penalty as it is.
+        padded = convert(replace(request, prompt_token_ids=ids[:1] * padding + ids), *args, **kwargs)
+        padded.prefill_stats = _UnpaddedStats(padding=padding)
+        return padded
 
     Request.from_engine_core_request = staticmethod(pad_and_convert)  # type: ignore[method-assign]
+
+
+@dataclass
+class _UnpaddedStats(PrefillStats):
+    padding: int = 0
+
+    def finalize(self, num_cached_tokens: int) -> None:
+        hits = max(0, self.num_cached_tokens - self.padding)
+        self.set(self.num_prompt_tokens - self.padding, hits, 0)
+        super().finalize(max(0, num_cached_tokens - self.padding))
 
 
 class BasePrompts:

@@ -1,0 +1,9 @@
+import pytest
+
+
+@pytest.fixture(scope="module", autouse=True)
+def in_process():
+    """Engines share this process, so that each starts in a second or two."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        yield

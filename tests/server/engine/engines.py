@@ -1,0 +1,59 @@
+"""Real vLLM engines in the test's own process, and the check against the oracle."""
+
+import gc
+from contextlib import contextmanager
+
+from conformative_server.offline import load
+
+TOLERANCE = 1e-3
+STORY = "Writing prompt: A lighthouse keeper finds a door at the foot of the stairs. Write a story"
+
+# One batch holds all of these.
+MIXED = [
+    {},
+    {"gamma": 0.0, "temperature": 0.7},
+    {"gamma": 1.0},
+    {"gamma": 0.25, "temperature": 1.3, "top_p": 0.8, "control_tokens": "mix"},
+    {"gamma": 0.75, "base_context": "same"},
+    {"gamma": 0.3, "temperature": 0},
+]
+
+
+@contextmanager
+def engine(instruct, base, **settings):
+    settings = {"dtype": "float32", "kv_cache_memory_bytes": 64 << 20} | settings
+    llm = load(instruct, base, disable_log_stats=False, **settings)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        del llm
+        gc.collect()
+
+
+def request(seed=0, **fields):
+    """Sampling parameters from one flat mapping of vLLM's fields and our options."""
+    from vllm import SamplingParams
+
+    from conformative_server.options import Options
+
+    ours = {name: fields.pop(name) for name in Options.model_fields if name in fields}
+    return SamplingParams(**{"max_tokens": 8, "logprobs": 0} | fields, seed=seed, extra_args=ours)
+
+
+def chat(llm, text=STORY):
+    messages = [{"role": "user", "content": text}]
+    return llm.get_tokenizer().apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=False
+    )
+
+
+def worst_error(llm, oracle, cases=MIXED, prompts=None, **generate):
+    """Run the cases as one batch, and compare every sampled token with the oracle."""
+    params = [request(seed, **case) for seed, case in enumerate(cases)]
+    outputs = llm.generate(prompts or [chat(llm)] * len(cases), params, use_tqdm=False, **generate)
+    return max(map(oracle.worst_error, outputs, params))
+
+
+def counter(llm, name):
+    return sum(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")

@@ -1,0 +1,152 @@
+"""Tiny random pairs of real architectures, against the oracle."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from conformative import UserError
+from tests.server.engine.engines import MIXED, TOLERANCE, chat, engine, request, worst_error
+from tests.server.oracle import Oracle, model
+from tests.server.tiny import SHAPE, tiny_pair, write_model
+
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+SOFT_CAPS = {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 8.0}
+
+PAIRS = {
+    "Gemma 2": {
+        "family": "gemma2",
+        "both": {"head_dim": 24, "query_pre_attn_scalar": 20, "sliding_window": 16, **SOFT_CAPS},
+        "base": {"final_logit_softcapping": 6.0, "sliding_window": 8},
+    },
+    "Llama 3.1": {"family": "llama", "both": {"rope_parameters": LLAMA_3_ROPE}},
+    "Mistral v0.3": {
+        "family": "mistral",
+        "instruct": {"sliding_window": 16},
+        "base": {"sliding_window": None},
+    },
+    "OLMo": {"family": "olmo", "base": {"clip_qkv": 1.5}},
+    "OLMo 2": {"family": "olmo2"},
+    "Qwen2.5": {
+        "family": "qwen2",
+        "instruct": {"vocab_size": 49280, "tie_word_embeddings": True},
+        "base": {"max_position_embeddings": 1024},
+    },
+    "Qwen3": {"family": "qwen3", "both": {"head_dim": 40}},
+    "smaller base": {
+        "instruct": {"hidden_size": 120, "num_attention_heads": 15, "num_key_value_heads": 5},
+        "base": {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 1},
+    },
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_family(tmp_path, name):
+    pair = tiny_pair(tmp_path, **PAIRS[name])
+    cases = [*MIXED[:4], {"base_prompt": "Once upon a time"}, {"base_prompt": "Long ago " * 40}]
+    with engine(*pair, max_num_batched_tokens=40, max_num_seqs=8, expose_base=True) as llm:
+        assert worst_error(llm, Oracle(*pair), cases) < TOLERANCE
+
+
+def test_a_checkpoints_sampling_defaults_do_not_apply(tmp_path):
+    instruct, base = tiny_pair(tmp_path)
+    shipped = {"do_sample": True, "top_k": 20, "temperature": 0.7, "eos_token_id": [2, 9]}
+    Path(instruct, "generation_config.json").write_text(json.dumps(shipped))
+    with engine(instruct, base) as llm:
+        defaults = llm.get_default_sampling_params()
+        assert (defaults.top_k, defaults.temperature) == (0, 1)
+        (output,) = llm.generate("Hi", request(allowed_token_ids=[9]), use_tqdm=False)
+        assert output.outputs[0].finish_reason == "stop"
+
+
+def test_the_users_overrides_reach_the_instruct_tower_alone(tmp_path):
+    pair = tiny_pair(tmp_path / "served")
+    expected = tiny_pair(tmp_path / "expected", instruct={"rms_norm_eps": 0.1})
+    with engine(*pair, hf_overrides={"rms_norm_eps": 0.1}) as llm:
+        assert worst_error(llm, Oracle(*expected), MIXED[:2]) < TOLERANCE
+
+
+def test_a_head_in_the_checkpoint_wins_over_a_tied_configuration(tmp_path):
+    pair = tiny_pair(tmp_path)
+    oracle = Oracle(*pair)
+    for folder in pair:
+        model(folder)
+        config = Path(folder, "config.json")
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    with engine(*pair) as llm:
+        assert worst_error(llm, oracle, MIXED[:2]) < TOLERANCE
+
+
+def test_lora_adapts_the_instruct_tower_alone(tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from vllm.lora.request import LoRARequest
+
+    pair, folder = tiny_pair(tmp_path), str(tmp_path / "adapter")
+    torch.manual_seed(0)
+    config = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear", init_lora_weights=False)
+    adapted = get_peft_model(model.__wrapped__(pair[0]), config)
+    adapted.save_pretrained(folder)
+    with engine(*pair, enable_lora=True, max_lora_rank=8) as llm:
+        lora = {"lora_request": LoRARequest("mine", 1, folder)}
+        assert worst_error(llm, Oracle(*pair, adapted=adapted), MIXED[:3], **lora) < TOLERANCE
+        assert worst_error(llm, Oracle(*pair), MIXED[:1], **lora) > 0.1
+        assert worst_error(llm, Oracle(*pair), MIXED[:1]) < TOLERANCE
+
+
+def test_an_int8_base_is_near_the_exact_one_and_spares_the_instruct(tmp_path):
+    from conformative_server.cpu.panels import HAS_INT8
+
+    if not HAS_INT8:
+        pytest.skip("this CPU has no AVX-512 VNNI")
+    pair = tiny_pair(tmp_path)
+    with engine(*pair, base_quantization="int8") as llm:
+        assert worst_error(llm, Oracle(*pair), [{"gamma": 1.0}]) < TOLERANCE
+        assert TOLERANCE < worst_error(llm, Oracle(*pair), [{}]) < 0.5
+
+
+def test_compiled_cold_warm_and_with_another_base(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    pair = tiny_pair(tmp_path, both={"num_hidden_layers": 1})
+    for base in {}, {}, {"rms_norm_eps": 0.1}:
+        pair = tiny_pair(tmp_path, both={"num_hidden_layers": 1}, base=base)
+        model.cache_clear()
+        with engine(*pair, compilation_config={"mode": 3}) as llm:
+            assert worst_error(llm, Oracle(*pair)) < TOLERANCE
+        assert list((tmp_path / "cache").glob("torch_compile_cache/**/*"))
+
+
+@pytest.mark.parametrize(
+    ("base", "message"),
+    [
+        ({"family": "mixtral"}, "MixtralForCausalLM is a mixture of experts"),
+        ({"family": "mamba"}, "MambaForCausalLM has recurrent layers"),
+    ],
+)
+def test_an_architecture_that_we_cannot_serve_is_refused(tmp_path, base, message):
+    instruct, _ = tiny_pair(tmp_path)
+    other = write_model(tmp_path / "other", **base, tokenizer=Oracle(instruct, instruct).tokenizer, seed=0, stop_id=0)
+    with pytest.raises(UserError, match=message), engine(instruct, other):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "Speculative"),
+        ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
+        ({"load_format": "tensorizer"}, "--load-format tensorizer"),
+        ({"max_model_len": SHAPE["max_position_embeddings"]}, "beyond the 256 tokens"),
+    ],
+)
+def test_a_feature_that_we_cannot_serve_is_refused(tmp_path, settings, message):
+    pair = tiny_pair(tmp_path, base={"max_position_embeddings": 256})
+    with pytest.raises(UserError, match=message), engine(*pair, **settings):
+        pass

@@ -1,0 +1,154 @@
+"""The method, step by step, on Transformers in float64. It shares no code with the product."""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    MinPLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+    TypicalLogitsWarper,
+)
+
+EDGE = 1e-4  # Rounding may move the edge of a nucleus by this share of its mass.
+
+
+@cache
+def model(name):
+    return AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float64, attn_implementation="eager"
+    ).eval()
+
+
+@torch.no_grad()
+def logits(tower, prompt, reply):
+    """[len(reply), vocab]: the logits that each token of the reply was drawn after."""
+    return tower(torch.tensor([[*prompt, *reply[:-1]]]), logits_to_keep=len(reply)).logits[0]
+
+
+@dataclass
+class Oracle:
+    instruct: str
+    base: str
+    control_ids: tuple = tuple(range(17))  # SmolLM2's special tokens
+    spans: dict = field(default_factory=dict)  # opening id -> closing id
+    adapted: object = None  # stands in for the instruct model
+
+    def __post_init__(self):
+        self.tokenizer = AutoTokenizer.from_pretrained(self.instruct)
+        self.base_tokenizer = AutoTokenizer.from_pretrained(self.base)
+        (self.line_break,) = self.base_tokenizer.encode("\n")
+
+    def distributions(self, prompt, reply, params, edge=0.0):
+        """The log-probabilities at each step of `reply`, [len(reply), vocab].
+
+        With `edge`, the nucleus is that much wider (or narrower, if it is negative).
+        """
+        return self.steps(prompt, reply, params, [edge])[0]
+
+    def steps(self, prompt, reply, params, edges):
+        options, size = params.extra_args or {}, len(self.tokenizer)
+        hidden = set(range(len(self.base_tokenizer), size))
+        if options.get("base_context", "plain") == "plain":
+            hidden |= set(self.control_ids) - {self.base_tokenizer.eos_token_id}
+
+        def read(ids):
+            return [self.line_break if i in hidden else i for i in ids]
+
+        own = options.get("base_prompt")
+        base_prompt = self.base_tokenizer.encode(own) if own else read(prompt)
+        i = logits(self.adapted or model(self.instruct), prompt, reply)[:, :size]
+        b = logits(model(self.base), base_prompt, read(reply))[:, : len(self.base_tokenizer)]
+        unknown = i[:, b.shape[1] :]
+        if options.get("base_only"):
+            i = b = torch.cat([b, torch.full_like(unknown, -torch.inf)], dim=1)
+        else:
+            b = torch.cat([b, unknown], dim=1)
+        return [
+            torch.stack(
+                [self.step(i[t], b[t], prompt, reply[:t], params, edge) for t in range(len(reply))]
+            )
+            for edge in edges
+        ]
+
+    def step(self, i, b, prompt, past, params, edge):
+        options = params.extra_args or {}
+        s = process(i.clone(), prompt, past, params)
+        if params.temperature == 0:
+            return s.log_softmax(0)
+        s = s / params.temperature
+        gamma = self.gamma(s, prompt, past, options)
+        shift = ((1 - gamma) * (b - i) / params.temperature).nan_to_num(0.0)
+        if options.get("mix_before_truncation"):
+            return truncate(self.mix(s, shift, options), params, edge).log_softmax(0)
+        return self.mix(truncate(s, params, edge), shift, options)
+
+    def gamma(self, s, prompt, past, options):
+        controls = [t for t in (*prompt, *past) if t in self.control_ids]
+        if controls and controls[-1] in self.spans and not options.get("mix_reasoning"):
+            return 1
+        if torch.special.entr(s.softmax(0)).sum() < options.get("entropy_gate", 0):
+            return 1
+        gamma = options.get("gamma", 0.5)
+        progress = min(1, len(past) / options.get("opening_tokens", 32))
+        return (1 - progress) * options.get("opening_gamma", gamma) + progress * gamma
+
+    def mix(self, s, shift, options):
+        kept = torch.arange(len(s)) >= len(self.base_tokenizer)
+        if options.get("control_tokens", "keep") == "keep":
+            kept[list(self.control_ids)] = True
+        own = s.log_softmax(0)
+        shared = (s + shift).masked_fill(kept, -torch.inf).log_softmax(0)
+        shared = (shared + own[~kept].logsumexp(0)).nan_to_num(-torch.inf, neginf=-torch.inf)
+        return torch.where(kept, own, shared)
+
+    def worst_error(self, output, params, edge=EDGE):
+        """The largest gap between a reported logprob and ours. Infinite outside the valid set."""
+        worst = 0.0
+        for choice in output.outputs:
+            reply = list(choice.token_ids)
+            exact, *nearby = self.steps(output.prompt_token_ids, reply, params, [0, -edge, edge])
+            for t, token in enumerate(reply):
+                candidates = torch.stack([d[t, token] for d in (exact, *nearby)])
+                # Any nucleus between the narrowest and the widest is right.
+                candidates = candidates[candidates.isfinite()].tolist() or [-torch.inf]
+                reported = choice.logprobs[t][token].logprob
+                worst = max(worst, min(candidates) - reported, reported - max(candidates))
+        return worst
+
+
+def process(s, prompt, past, params):
+    if params.allowed_token_ids:
+        allowed = torch.full_like(s, -torch.inf)
+        allowed[params.allowed_token_ids] = 0
+        s += allowed
+    for token, bias in (params.logit_bias or {}).items():
+        s[token] += bias
+    if len(past) < params.min_tokens:
+        s[[2, *params.stop_token_ids]] = -torch.inf
+    for token in {*prompt, *past}:
+        s[token] *= params.repetition_penalty ** (-1 if s[token] > 0 else 1)
+    for token in set(past):
+        s[token] -= params.frequency_penalty * past.count(token) + params.presence_penalty
+    return s
+
+
+def truncate(s, params, edge):
+    options = params.extra_args or {}
+    top_p, typical_p = params.top_p, options.get("typical_p", 1)
+    untouched = top_p == typical_p == 1 and params.top_k <= 0 and not params.min_p
+    if untouched and options.get("truncate", True):
+        top_p = 0.95
+    s = s[None]
+    if params.min_p:
+        s = MinPLogitsWarper(params.min_p * (1 - edge))(None, s)
+    if params.top_k > 0:
+        s = TopKLogitsWarper(params.top_k)(None, s)
+    if top_p + max(edge, 0) < 1:
+        s = TopPLogitsWarper(top_p + edge)(None, s)
+    if typical_p + max(edge, 0) < 1:
+        s = TypicalLogitsWarper(typical_p + edge)(None, s)
+    return s[0]
