@@ -47,7 +47,7 @@ def extend(app: FastAPI) -> None:
     app.mount("/playground", StaticFiles(directory=Path(__file__).parent / "playground", html=True))
     app.add_route("/", lambda request: RedirectResponse("playground/"), include_in_schema=False)
 
-    app.add_exception_handler(HTTPException, http_exception_handler)
+    app.exception_handler(HTTPException)(http_exception_handler)
     for crash in AttributeError, LookupError, RecursionError:
         app.add_exception_handler(crash, refuse_if_malformed)
 

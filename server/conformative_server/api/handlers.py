@@ -53,7 +53,7 @@ def extend(state: State) -> None:
 def _extend_models(models: Any, names: Mapping[str, Name], towers: Towers) -> None:
     models.base_model_paths += [BaseModelPath(name, towers.instruct.model) for name in names]
     first_name, list_models = models.model_name, models.show_available_models
-    checkpoints = {}
+    checkpoints: dict[str, str | None] = {}
     for tower, config in ("instruct", towers.instruct), ("base", towers.base):
         commit = getattr(config.revision, "resolved", config.revision)  # "main" can move
         checkpoints |= {tower: config.model, f"{tower}_revision": commit}
@@ -124,7 +124,7 @@ class PairHandler:
         request.vllm_xargs = (getattr(request, "vllm_xargs", None) or {}) | requested
         settings = self._settings(request)
         if settings["mode"] == "base" and not isinstance(request, CompletionRequest):
-            raise OptionError("model", "the base has no chat format. Use /v1/completions")
+            raise OptionError("model", "the base alone serves text completions only")
         return settings | ({"ignored": ignored} if ignored else {})
 
     def _settings(self, request: Any) -> dict[str, Any]:

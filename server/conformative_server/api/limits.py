@@ -44,9 +44,7 @@ def check_values(request: BaseModel) -> None:
         try:
             _encode(value)
         except (UnicodeEncodeError, OverflowError):
-            raise OptionError(
-                field, "holds half a surrogate pair or an integer over 64 bits"
-            ) from None
+            raise OptionError(field, "holds invalid Unicode or an integer over 64 bits") from None
 
 
 def check_samples(request: Any, engine_client: Any) -> None:

@@ -23,7 +23,7 @@ def install() -> None:
             Thread(target=_stop_after, args=[parent], daemon=True).start()
         return run_busy_loop(self)
 
-    EngineCoreProc.run_busy_loop = run_while_parent_lives  # type: ignore[method-assign]
+    EngineCoreProc.run_busy_loop = run_while_parent_lives
 
 
 def _stop_after(parent: BaseProcess) -> None:

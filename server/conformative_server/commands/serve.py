@@ -103,7 +103,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = FlexibleArgumentParser(prog="conformative serve", usage=USAGE)
-    parser = make_arg_parser(add_flags(parser))
+    add_flags(parser)
+    make_arg_parser(parser)
     parser.set_defaults(**VLLM_DEFAULTS)
     args = parser.parse_args(argv)
     args.model = args.model_tag or args.model
@@ -146,7 +147,7 @@ def run(args: argparse.Namespace) -> int:
         # vLLM imports itself afresh, for the engine and to inspect each model class, only to keep
         # CUDA out of this process. Guarded by test_a_first_start_imports_vllm_once.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
-        registry._run_in_subprocess = lambda function: function()
+        registry._run_in_subprocess = lambda fn: fn()
     cli_env_setup()
     configure_logging_from_args(args)
     command = ServeSubcommand()
