@@ -22,7 +22,7 @@ class Table(NamedTuple):
 
 
 def number(value: float) -> str:
-    return f"{value:.{1 if abs(value) >= 100 else 2 if abs(value) >= 2 else 3}f}"
+    return f"{value:.{1 if abs(value) >= 100 else 2 if abs(value) > 1 else 3}f}"
 
 
 def cell(measure: Measure, intervals: bool = True) -> str:

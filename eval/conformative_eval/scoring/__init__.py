@@ -48,11 +48,14 @@ def score(
     if max(lengths) > _UNLIKE_LENGTHS * min(lengths):
         notes.append(
             f"Mean lengths run from {min(lengths):.0f} to {max(lengths):.0f} words, and length "
-            "alone moves diversity. Compare the length-matched scores too."
+            "alone moves diversity. A study also scores at equal lengths."
         )
     if design.pool_size > CORPUS_SAMPLE:
         notes.append(f"Corpus metrics use {CORPUS_SAMPLE} texts of each set, drawn at random.")
-    if "mauve" in names and 0 < (size := len(context.reference)) < _ENOUGH_FOR_MAUVE:
+    size = len(context.reference)
+    if size and (size < len(human) or size < design.pool_size):
+        notes.append(f"Precision, Recall and MAUVE use {size} texts of each side, drawn at random.")
+    if "mauve" in names and 0 < size < _ENOUGH_FOR_MAUVE:
         notes.append(f"MAUVE needs thousands of texts to mean much, and has {size} on each side.")
     return Scores(
         sets=measures,

@@ -9,11 +9,9 @@ import numpy as np
 from conformative_eval.metrics import Undefined, coverage, diversity, ngrams
 from conformative_eval.metrics.refusal import is_refusal
 from conformative_eval.models.remote import judge
-from conformative_eval.scoring.design import num_words, subsample
+from conformative_eval.scoring.design import num_words
 from conformative_eval.scoring.results import Measure
 from conformative_eval.scoring.subject import Subject, per_text
-
-MAUVE_SAMPLE = 5000  # texts of each side, as its authors used
 
 PAPER_PER_PROMPT = ("vendi_ngram", "vendi_embedding", "truncated_entropy")
 PAPER_ACROSS_PROMPTS = ("precision", "recall", "mauve")
@@ -52,7 +50,6 @@ def _recall(s: Subject) -> Measure:
 
 def _mauve(s: Subject) -> Measure:
     real = s.context.reference_vectors
-    real = real[subsample(range(len(real)), MAUVE_SAMPLE)]
     values = coverage.mauve(real, s.vectors[s.draw(len(real))])
     return Measure(value=float(np.mean(values)), spread=float(np.std(values, ddof=1)))
 

@@ -16,6 +16,7 @@ from conformative_eval.scoring.results import Measure
 from conformative_eval.texts import Text, prompt_key
 
 CORPUS_SAMPLE = 1000  # texts, for the metrics of a whole set
+COVERAGE_SAMPLE = 5000  # of each side, as MAUVE's authors used; the cost is quadratic
 
 
 class Context:
@@ -25,7 +26,7 @@ class Context:
         self.design, self.options = design, options
         self.embed = Embedder(options.embedder, options.embedder_url, options.embedder_window)
         self.likelihood = Likelihood(options.reference_model) if options.reference_model else None
-        self.reference = subsample(reference, design.pool_size)
+        self.reference = subsample(reference, min(design.pool_size, COVERAGE_SAMPLE))
         size = design.group_size
         self.entropy_rank = options.entropy_rank or (
             ENTROPY_RANK if size > ENTROPY_RANK else size // 2
