@@ -73,7 +73,7 @@ def write_fairseq(source: Path, folder: Path, num_stories: int) -> None:
         (folder / "train.wp_target").open("w") as stories,
     ):
         for row, (_, story) in enumerate(islice(cycle(pairs), num_stories)):
-            group = rng.randrange(53 if row % 50 == 0 else 97_000)
+            group = rng.randrange(53 if row < 53 * 2 * _GROUP else 97_000)
             print(group, pairs[group % len(pairs)][0].strip(), file=prompts)
             print(" ".join(story.split()), row, file=stories)
 
