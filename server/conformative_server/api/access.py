@@ -24,7 +24,7 @@ ASSETS = ("/playground/", "/static/")
 def api_keys(args: Namespace) -> list[str]:
     """The keys, if any. Raises `UserError` if the server would be open by accident."""
     keys = args.api_key or ([os.environ[KEY_VARIABLE]] if KEY_VARIABLE in os.environ else [])
-    if not all(key.strip() for key in keys):
+    if not all(key and key.strip() for key in keys):
         raise UserError(f"The API key is empty. Give {KEY_VARIABLE} a value, or unset it.")
     local = args.uds or _is_loopback(args.host or "")
     if not (keys or local or os.environ.get(NO_KEY_VARIABLE) == "1"):

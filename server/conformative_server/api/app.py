@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.routing import APIRoute
+from prometheus_fastapi_instrumentator.middleware import PrometheusInstrumentatorMiddleware
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.responses import RedirectResponse
@@ -59,6 +60,17 @@ def extend(app: FastAPI) -> None:
         Middleware(lifecycle.Draining),
         Middleware(limits.BodyLimit),
     ]
+    _rebuild_middleware(app)
+
+
+def _rebuild_middleware(app: FastAPI) -> None:
+    """Built a second time, the HTTP metrics find their names taken and silently count nothing."""
+    built: Any = app.middleware_stack
+    while not isinstance(built, PrometheusInstrumentatorMiddleware):
+        built = built.app
+    for cls, _, kwargs in app.user_middleware:
+        if cls is PrometheusInstrumentatorMiddleware:
+            kwargs["instrumentations"] = built.instrumentations
     app.middleware_stack = app.build_middleware_stack()
 
 

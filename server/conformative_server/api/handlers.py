@@ -4,7 +4,6 @@ Chat, text completions, Responses, Messages, /invocations and the batch runner a
 """
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextvars import ContextVar
 from typing import Any
 
 from prometheus_client import Counter
@@ -12,11 +11,10 @@ from starlette.datastructures import State
 from starlette.requests import Request
 from vllm import SamplingParams
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMValidationError
 
-from conformative_server.api import limits, streams
+from conformative_server.api import cards, limits, streams
 from conformative_server.api.names import Name, extra_names, refuse_misspellings, requested_options
 from conformative_server.engine.plan import Plan
 from conformative_server.engine.towers import Towers
@@ -38,36 +36,15 @@ REQUESTS = Counter(
     "Accepted requests, by the models that they run and by gamma to one decimal.",
     ["mode", "gamma"],
 )
-_requested_name: ContextVar[str | None] = ContextVar("requested_name", default=None)
 
 
 def extend(state: State) -> None:
     towers, models = Towers.of(state.engine_client.model_config), state.openai_serving_models
     names = extra_names([path.name for path in models.base_model_paths], towers.pair)
-    _extend_models(models, names, towers)
+    cards.extend(models, names, towers)
     for attribute, method in HANDLERS.items():
         if handler := getattr(state, attribute, None):
             setattr(handler, method, PairHandler(handler, getattr(handler, method), names, towers))
-
-
-def _extend_models(models: Any, names: Mapping[str, Name], towers: Towers) -> None:
-    models.base_model_paths += [BaseModelPath(name, towers.instruct.model) for name in names]
-    first_name, list_models = models.model_name, models.show_available_models
-    checkpoints: dict[str, str | None] = {}
-    for tower, config in ("instruct", towers.instruct), ("base", towers.base):
-        commit = getattr(config.revision, "resolved", config.revision)  # "main" can move
-        checkpoints |= {tower: config.model, f"{tower}_revision": commit}
-
-    async def list_with_settings() -> Any:
-        cards = await list_models()
-        for card in cards.data:
-            options = towers.pair.resolve(names[card.id].options if card.id in names else {})
-            card.conformative = {**checkpoints, "settings": options.model_dump(exclude_none=True)}
-        return cards
-
-    models.show_available_models = list_with_settings
-    # Replies then carry the name that was asked for, with no rewriting of each chunk.
-    models.model_name = lambda lora_request=None: _requested_name.get() or first_name(lora_request)
 
 
 class PairHandler:
@@ -87,7 +64,7 @@ class PairHandler:
         body = await raw_request.json() if raw_request else dict(request)
         if raw_request and not request.model:
             request.model = getattr(raw_request.state, "invoked_model", None)
-        _requested_name.set(request.model)
+        cards.requested_name.set(request.model)
         try:
             settings = self._apply_options(request, body)
             limits.check_values(request)

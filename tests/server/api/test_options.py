@@ -85,6 +85,7 @@ def test_metrics_count_requests_by_mode_and_gamma(server, path):
     before = server.metric("conformative_requests_total", **labels)
     assert server.http.post(path, json=ROUTES[path] | {"gamma": 0.91}).is_success
     assert server.metric("conformative_requests_total", **labels) == before + 1
+    assert server.metric("http_requests_total", handler=path, status="2xx") > 0
 
 
 def test_models_lists_the_pair_first_and_what_each_name_implies(client):
@@ -93,7 +94,7 @@ def test_models_lists_the_pair_first_and_what_each_name_implies(client):
     assert [card["settings"]["gamma"] for card in cards.values()][:3] == [0.5, 1, 0.3]
     assert cards["pair:base"]["settings"]["base_only"]
     assert (cards["pair"]["instruct"], cards["pair"]["base"]) == (INSTRUCT, BASE)
-    assert len(cards["pair"]["base_revision"]) == 40
+    assert len(cards["pair"]["instruct_revision"]) == len(cards["pair"]["base_revision"]) == 40
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ def test_another_model_gets_none_of_it(tiny_folders):
     with vllm_serve(tiny_folders[0]) as server:
         [card] = server.http.get("/v1/models").json()["data"]
         reply = server.http.post("/v1/completions", json={"prompt": "Once", "gamma": "anything"})
-        assert reply.is_success
+        assert reply.is_success, server.log
         assert "conformative" not in card | reply.json()
         assert server.http.get("/playground/").status_code == 404
 
@@ -187,3 +187,10 @@ def test_run_batch(tiny_folders, tmp_path):
     top_level, nested, one, named = (body["choices"][0]["message"]["content"] for body in bodies)
     assert top_level == nested != one == named
     assert (bad["response"]["status_code"], bad["error"]["error"]["param"]) == (400, "gamma")
+
+
+@pytest.mark.extended
+def test_offline_the_card_is_the_same(server):
+    with Server("--max-model-len=64", env={"HF_HUB_OFFLINE": "1"}) as offline:
+        cards = [s.http.get("/v1/models").json()["data"][0] for s in (server, offline)]
+    assert len({json.dumps([card["root"], card["conformative"]]) for card in cards}) == 1
