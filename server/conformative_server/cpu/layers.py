@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
 from vllm.triton_utils.dispatcher import register_kernels
 
 from conformative_server.cpu import linear
@@ -20,6 +21,7 @@ def install() -> None:
     """For eager mode only: the compiler can trace neither these kernels nor packed weights."""
     register_kernels(linear.REPLACEMENTS)
     RMSNorm.register_oot(FusedRMSNorm)
+    RMSNorm.register_oot(FusedTPAwareRMSNorm, name=TPAwareRMSNorm.__name__)
     SiluAndMul.register_oot(FusedSiluAndMul)
     RotaryEmbedding.register_oot(FusedRotaryEmbedding)
 
@@ -39,6 +41,10 @@ class FusedRMSNorm(RMSNorm):
             addresses = x.data_ptr(), residual.data_ptr(), weight.data_ptr(), out.data_ptr()
         _rms_norm(LIKE[x.dtype], *addresses, *shape, self.variance_epsilon)
         return out if residual is None else (out, residual)
+
+
+class FusedTPAwareRMSNorm(TPAwareRMSNorm, FusedRMSNorm):
+    """For the models that vLLM runs through Transformers."""
 
 
 @kernel

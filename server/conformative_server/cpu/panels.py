@@ -48,7 +48,8 @@ class Panels:
 
     def __init__(self, weight: Tensor, int8: bool) -> None:  # [width, inputs], a multiple of 4
         self.width = len(weight)
-        weight = torch.nn.functional.pad(weight, (0, 0, 0, -self.width % LANES))
+        if self.width % LANES:
+            weight = torch.nn.functional.pad(weight, (0, 0, 0, -self.width % LANES))
         self.scales = weight.new_empty(0, dtype=torch.float32)
         if int8:
             scale = weight.abs().amax(1).float().clamp(min=1e-30) / 127

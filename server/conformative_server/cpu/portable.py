@@ -22,7 +22,17 @@ class PortableCpuPlatform(CpuPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm.model_executor.models import registry
+
         import conformative_server.cpu.int8  # noqa: F401  Registers itself.
+
+        # vLLM imports itself afresh to inspect each model class, only to keep CUDA out of this
+        # process. Guarded by test_a_first_start_imports_vllm_once.
+        registry._run_in_subprocess = lambda fn: fn()
+        # By default vLLM runs Llama through Transformers and leaves fusion to the compiler.
+        registry.ModelRegistry.register_model(
+            "LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM"
+        )
 
     @classmethod
     def get_pass_manager_cls(cls) -> str:

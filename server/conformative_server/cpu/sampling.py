@@ -10,6 +10,7 @@ from torch import Tensor
 
 from conformative_server.cpu.simd import (
     LANES,
+    LIKE,
     Pointer,
     Vector,
     exp,
@@ -44,6 +45,13 @@ def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Ten
 def apply_min_p(logits: Tensor, slots: Tensor, min_p: Tensor) -> None:
     floor = logits.amax(-1, keepdim=True) + min_p[slots, None].log()
     logits.masked_fill_(logits < floor, -torch.inf)
+
+
+def base_shift(instruct: Tensor, base: Tensor, num_shared: int) -> Tensor:
+    shift = torch.empty(instruct.shape, dtype=torch.float32)
+    rows = instruct.data_ptr(), instruct.stride(0), base.data_ptr(), base.stride(0)
+    _subtract(LIKE[instruct.dtype], LIKE[base.dtype], *rows, num_shared, shift.numpy())
+    return shift
 
 
 def log_total(scores: Tensor) -> Tensor:
@@ -82,6 +90,25 @@ def _logits(row: np.ndarray, i: int) -> Vector:
     """`row[i : i + LANES]`, with -inf past the end."""
     x = load(_start(row), i, len(row) - i)
     return x if i + LANES <= len(row) else if_above(len(row), lane_ids(i), x, -INF)
+
+
+@kernel(parallel=True)
+def _subtract(
+    a_like: Any,
+    b_like: Any,
+    a_at: int,
+    a_stride: int,
+    b_at: int,
+    b_stride: int,
+    count: int,
+    out: np.ndarray,
+) -> None:
+    """`b - a` in each row's first `count` columns, and 0 in the rest."""
+    for r in numba.prange(len(out)):
+        a, b, row = pointer(a_at, a_like), pointer(b_at, b_like), np.intp(r)
+        for i in range(0, out.shape[1], LANES):
+            x = load(b, row * b_stride + i, count - i) - load(a, row * a_stride + i, count - i)
+            store(_start(out[row]), i, out.shape[1] - i, x)
 
 
 @kernel
@@ -212,6 +239,7 @@ REPLACEMENTS: dict[str, Any] = {
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": apply_top_k_top_p,
     "vllm.v1.worker.gpu.sample.min_p.apply_min_p": apply_min_p,
     "vllm.v1.worker.gpu.sample.gumbel.gumbel_sample": gumbel_sample,
+    "conformative_server.mixing.base_shift": base_shift,
     "conformative_server.mixing.log_total": log_total,
     "conformative_server.typical.weighted_quantile": weighted_quantile,
 }

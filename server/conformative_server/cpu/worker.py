@@ -8,6 +8,7 @@ import numba
 import psutil
 import torch
 from vllm.config import CompilationMode
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
 from vllm.v1.worker.cpu.model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -24,6 +25,7 @@ class CpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         Worker.__init__(self, *args, **kwargs)  # CPUWorker's own needs the compiled kernels.
         self.parallel_config.disable_custom_all_reduce = True
+        current_platform.pre_register_and_update()
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")

@@ -48,7 +48,8 @@ def admit(request: EngineCoreRequest, towers: Towers, max_model_len: int) -> Non
             raise OptionError("prompt_logprobs", "only the instruct model scores prompts")
         base_stops = {"eos_token_id": towers.vocabulary.base_stop_ids}
         params.update_from_generation_config(base_stops, params.eos_token_id)
-        params._stop_token_ids_set = frozenset(params.stop_token_ids or ())
+    # vLLM rebuilds this set when a request crosses processes, which an in-process one never does.
+    params._stop_token_ids_set = frozenset(params.stop_token_ids or ())
     # Block hashes ignore `extra_args`.
     request.cache_salt = f"{plan.cache_key}/{request.cache_salt or ''}"
     if plan.options.base_prompt and plan.reads_base:

@@ -94,9 +94,12 @@ class Towers:
 
 def _check_architecture(config: ModelConfig) -> None:
     """vLLM switches these traits on by the architecture's name, which the pair's name hides."""
+    kinds = set(getattr(config.hf_text_config, "layer_types", None) or ())
+    unusual = ", ".join(sorted(kinds - {"full_attention", "sliding_attention"}))
     traits = {
         "is multimodal": config.is_multimodal_model,
         "has recurrent layers": config.is_hybrid or config.is_attention_free,
+        f"has layers other than attention ({unusual})": unusual,
         "has an encoder": config.is_encoder_decoder,
         "is a mixture of experts": config.is_moe,
         "uses latent attention": config.use_mla,

@@ -56,6 +56,12 @@ def test_family(tmp_path, name):
         assert worst_error(llm, Oracle(*pair), cases) < TOLERANCE
 
 
+def test_llama_through_transformers_as_on_a_gpu(tmp_path):
+    pair = tiny_pair(tmp_path, **PAIRS["Llama 3.1"])
+    with engine(*pair, model_impl="transformers") as llm:
+        assert worst_error(llm, Oracle(*pair), MIXED[:4]) < TOLERANCE
+
+
 def test_a_checkpoints_sampling_defaults_do_not_apply(tmp_path):
     instruct, base = tiny_pair(tmp_path)
     shipped = {"do_sample": True, "top_k": 20, "temperature": 0.7, "eos_token_id": [2, 9]}
@@ -114,11 +120,10 @@ def test_an_int8_base_is_near_the_exact_one_and_spares_the_instruct(tmp_path):
 
 def test_compiled_cold_warm_and_with_another_base(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
-    pair = tiny_pair(tmp_path, both={"num_hidden_layers": 1})
     for base in {}, {}, {"rms_norm_eps": 0.1}:
         pair = tiny_pair(tmp_path, both={"num_hidden_layers": 1}, base=base)
         model.cache_clear()
-        with engine(*pair, compilation_config={"mode": 3}) as llm:
+        with engine(*pair, compilation_config={"mode": 3}, model_impl="transformers") as llm:
             assert worst_error(llm, Oracle(*pair)) < TOLERANCE
         assert list((tmp_path / "cache").glob("torch_compile_cache/**/*"))
 
@@ -127,7 +132,7 @@ def test_compiled_cold_warm_and_with_another_base(tmp_path, monkeypatch):
     ("base", "message"),
     [
         ({"family": "mixtral"}, "MixtralForCausalLM is a mixture of experts"),
-        ({"family": "mamba"}, "MambaForCausalLM has recurrent layers"),
+        ({"family": "mamba"}, "MambaForCausalLM has layers other than attention"),
     ],
 )
 def test_an_architecture_that_we_cannot_serve_is_refused(tmp_path, base, message):

@@ -89,5 +89,5 @@ class TestBfloat16:
 def test_compiled_cold_then_warm(oracle, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     for _ in "cold", "warm":
-        with engine(INSTRUCT, BASE, compilation_config={"mode": 3}, max_model_len=128) as llm:
+        with engine(INSTRUCT, BASE, compilation_config={"mode": 3}, model_impl="transformers", max_model_len=128) as llm:
             assert worst_error(llm, oracle) < TOLERANCE

@@ -1,0 +1,42 @@
+import pytest
+
+from conformative import UserError
+from conformative_server import compatibility
+from conformative_server.options import OptionError
+from conformative_server.pair import PairConfig, default_base
+
+
+@pytest.mark.parametrize(
+    ("instruct", "base"),
+    [
+        ("google/gemma-2-9b-it", "google/gemma-2-9b"),
+        ("meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-3.1-8B"),
+        ("mistralai/Mistral-7B-Instruct-v0.3", "mistralai/Mistral-7B-v0.3"),
+        ("allenai/OLMo-7B-0724-Instruct-hf", "allenai/OLMo-7B-0724-hf"),
+        ("allenai/OLMo-2-1124-7B-DPO", "allenai/OLMo-2-1124-7B"),
+        ("Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2.5-7B"),
+        ("Qwen/Qwen3-8B", "Qwen/Qwen3-8B-Base"),
+    ],
+)
+def test_a_known_family_names_its_base(instruct, base):
+    assert default_base(instruct) == base
+
+
+def test_an_unknown_family_asks_for_a_base():
+    with pytest.raises(UserError, match="--base"):
+        default_base("./my-fine-tune")
+
+
+@pytest.mark.parametrize(
+    "options", [{"gamma": 0.3}, {"opening_gamma": 0.3}, {"base_only": True}, {"base_prompt": "A"}]
+)
+def test_no_option_gets_round_the_operators_bounds(options):
+    with pytest.raises(OptionError, match=f"^{next(iter(options))}:"):
+        PairConfig(base="base", min_gamma=0.4).resolve(options)
+
+
+@pytest.mark.parametrize("version", ["0.35.2", "0.37.0"])
+def test_another_vllm_is_refused_with_the_supported_range(monkeypatch, version):
+    monkeypatch.setattr(compatibility.metadata, "version", lambda name: version)
+    with pytest.raises(UserError, match=rf"{version}.*>=0\.36"):
+        compatibility.check_vllm_version()
