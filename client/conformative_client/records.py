@@ -43,13 +43,13 @@ def read_records(
     """Stream the rows of a UTF-8 file, whose extension gives its format. Empty rows are skipped.
 
     Every row has at least one of `columns`; a line of plain text, or a bare JSON string, fills
-    the first. Names in `columns` and `optional` match in any letter case, come back as spelled
-    here, and have their text in Unicode NFC. Table cells and plain lines are stripped strings;
-    JSON values keep their types and spaces. Only a JSON array is held in memory whole.
-    `remedy` ends the message about a missing column.
+    the first. Names in `columns` and `optional` match in any letter case and with spaces for
+    underscores, come back as spelled here, and have their text in Unicode NFC. Table cells and
+    plain lines are stripped strings; JSON values keep their types and spaces. Only a JSON array is
+    held in memory whole. `remedy` ends the message about a missing column.
     """
     path = Path(path)
-    known = {name.casefold(): name for name in (*columns, *optional)}
+    known = {_folded(name): name for name in (*columns, *optional)}
     try:
         with path.open(encoding="utf-8-sig") as file:
             for line, row in _rows(path, file, columns):
@@ -80,12 +80,16 @@ def _fill(record: Record, row: Any, known: dict[str, str]) -> None:
     if not isinstance(row, dict):
         raise record.error(f"expected a JSON object, found {json.dumps(row)[:40]}.")
     for key, value in row.items():
-        name = known.get(key.strip().casefold())
+        name = known.get(_folded(key))
         if name in record.fields:
             raise record.error(f'two fields are named "{name}". Rename one.')
         if name and isinstance(value, str):
             value = unicodedata.normalize("NFC", value)
         record.fields[name or key] = value
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
 def no_column(column: str, found: Iterable[str], remedy: str) -> str:
@@ -160,7 +164,7 @@ def _table_rows(path: Path, file: TextIO, columns: Sequence[str]) -> _Rows:
 
 def _find_header(path: Path, top: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
     """The first line that, under some separator, has one of `columns` as a cell."""
-    wanted = {name.casefold() for name in columns}
+    wanted = set(map(_folded, columns))
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     widest: tuple[int, list[str]] = (1, [])
     alone = None
@@ -168,10 +172,10 @@ def _find_header(path: Path, top: list[str], columns: Sequence[str]) -> tuple[in
         for delimiter in delimiters:
             row = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
             cells = [cell.strip() for cell in row]
-            if wanted & {cell.casefold() for cell in cells}:
+            if wanted & set(map(_folded, cells)):
                 if len(cells) == 1:  # a title, if a wider header follows
                     alone = alone or (line, _NO_SEPARATOR, cells)
-                    wanted = {columns[0].casefold()}
+                    wanted = {_folded(columns[0])}
                     break
                 while not cells[-1]:
                     cells.pop()

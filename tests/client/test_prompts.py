@@ -149,3 +149,8 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, texts, se
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=separator).writerows([("id", "prompt"), *enumerate(texts)])
     assert [prompt.prompt for prompt in read_prompts(path)] == texts
+
+
+def test_a_header_may_spell_a_column_in_words(tmp_path):
+    (path := tmp_path / "prompts.csv").write_text("Prompt,Base Prompt\nA duel,At dawn\n")
+    assert [prompt.base_prompt for prompt in read_prompts(path)] == ["At dawn"]
