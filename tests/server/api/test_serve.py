@@ -14,6 +14,7 @@ import pytest
 from benchmarks.harness import SERVE, Server, free_port
 from conformative import UserError
 from conformative_server.commands import serve
+from conformative_server.compatibility import check_pair
 from conformative_server.pair import PairConfig
 from tests.server.api.pair import STORY
 
@@ -94,6 +95,12 @@ def failed_start(instruct, base, **env):
     return done.stderr.rpartition("conformative serve: ")[2]
 
 
+def test_the_pair_check_names_a_missing_base(tiny_folders, tmp_path):
+    with pytest.raises(UserError, match=r"Cannot load the base model .*absent"):
+        check_pair(tiny_folders[0], PairConfig(base=str(tmp_path / "absent")))
+
+
+@pytest.mark.extended
 def test_a_missing_base_stops_the_start_with_one_message(tiny_folders, tmp_path):
     message = failed_start(tiny_folders[0], str(tmp_path / "absent"))
     assert message.startswith(f"Cannot load the base model {tmp_path / 'absent'}")
