@@ -9,6 +9,12 @@ from conformative import UserError
 from conformative_server.compatibility import check_vllm_version
 
 DEVICE_VARIABLE = "CONFORMATIVE_DEVICE"
+# Read as torch loads.
+CPU_RUNTIME = {
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for the KV cache
+    # By default a thread spins for milliseconds on a partner that another program has displaced.
+    "GOMP_SPINCOUNT": "3000",
+}
 
 
 def prepare() -> str:
@@ -32,6 +38,8 @@ def prepare() -> str:
     if "cpu" in version:
         return "the CPU (vLLM's own CPU build)"
     os.environ[DEVICE_VARIABLE] = "cpu"
+    for name, value in CPU_RUNTIME.items():
+        os.environ.setdefault(name, value)
     return "the CPU" if wanted == "cpu" else "the CPU (no GPU is visible)"
 
 

@@ -7,6 +7,7 @@ import numba
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
@@ -17,6 +18,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from conformative import UserError
+from conformative_server.cpu import tape
 from conformative_server.cpu.paged import TILE, plan_tiles, write_and_attend
 from conformative_server.cpu.simd import LANES, LIKE
 
@@ -137,18 +139,22 @@ class PagedAttention(AttentionImpl[Any]):
         if attn_metadata is None:  # vLLM is profiling
             return output.zero_()
         query, key, value = self._packed(query), self._packed(key), self._packed(value)
-        write_and_attend(
+        tensors = (
             LIKE[query.dtype],
             tuple(map(Tensor.data_ptr, (query, key, value, kv_cache, output))),
             (query.stride(0), key.stride(0), value.stride(0), *kv_cache.stride()[:2]),
-            self.shape,
-            self.scale,
-            self.soft_cap,
-            attn_metadata.slot_mapping,
-            attn_metadata.block_table,
-            *attn_metadata.layout(self.group_size, self.head_size),
         )
+        self._attend(attn_metadata, tensors)
+        tape.record(self._attend_again, layer, tensors)
         return output
+
+    def _attend(self, step: Step, tensors: Any) -> None:
+        batch = step.slot_mapping, step.block_table, *step.layout(self.group_size, self.head_size)
+        write_and_attend(*tensors, self.shape, self.scale, self.soft_cap, *batch)
+
+    def _attend_again(self, layer: Any, tensors: Any) -> None:
+        steps: Any = get_forward_context().attn_metadata
+        self._attend(steps[layer.layer_name], tensors)
 
     def _packed(self, heads: Tensor) -> Tensor:
         """Each token's heads in one piece. Tokens may lie apart, as in a fused projection."""

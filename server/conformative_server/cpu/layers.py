@@ -14,6 +14,7 @@ from vllm.triton_utils.dispatcher import register_kernels
 
 from conformative_server.cpu import linear
 from conformative_server.cpu.simd import LANES, LIKE, exp, kernel, load, pointer, splat, store, total
+from conformative_server.cpu.tape import launch
 
 
 @cache
@@ -39,7 +40,7 @@ class FusedRMSNorm(RMSNorm):
         else:
             residual = residual.contiguous()
             addresses = x.data_ptr(), residual.data_ptr(), weight.data_ptr(), out.data_ptr()
-        _rms_norm(LIKE[x.dtype], *addresses, *shape, self.variance_epsilon)
+        launch(_rms_norm, LIKE[x.dtype], *addresses, *shape, self.variance_epsilon)
         return out if residual is None else (out, residual)
 
 
@@ -71,7 +72,7 @@ class FusedSiluAndMul(SiluAndMul):
     def forward(self, x: Tensor) -> Tensor:
         x, width = x.contiguous(), x.shape[-1] // 2
         out = x.new_empty(*x.shape[:-1], width)
-        _silu_and_mul(LIKE[x.dtype], x.data_ptr(), out.data_ptr(), out.numel(), width)
+        launch(_silu_and_mul, LIKE[x.dtype], x.data_ptr(), out.data_ptr(), out.numel(), width)
         return out
 
 
@@ -94,7 +95,8 @@ class FusedRotaryEmbedding(RotaryEmbedding):
             return self.forward_native(positions, query, key)
         like, angles = LIKE[query.dtype], (positions.data_ptr(), table.data_ptr(), self.rotary_dim)
         for heads in query, key:
-            _rotate(like, heads.data_ptr(), *heads.shape, heads.stride(0), self.head_size, *angles)
+            layout = *heads.shape, heads.stride(0), self.head_size
+            launch(_rotate, like, heads.data_ptr(), *layout, *angles)
         return query, key
 
 

@@ -32,7 +32,8 @@ INF = np.float32(np.inf)
 
 
 def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
-    """In place. Like vLLM's GPU kernel, it keeps the lowest ids among ties at the edge."""
+    """In place in float32. Like vLLM's GPU kernel, it keeps the lowest ids among tied ones."""
+    logits = logits.float()
     num_reqs, vocab = logits.shape
     _truncate(
         logits.numpy(),

@@ -7,7 +7,10 @@ from unittest.mock import patch
 import numba
 import psutil
 import torch
+from torch import Tensor
 from vllm.config import CompilationMode
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.models.llama import LlamaModel
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
 from vllm.v1.worker.cpu.model_runner import CPUModelRunner
@@ -15,6 +18,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
 from conformative_server.cpu import layers
+from conformative_server.cpu.tape import Player
 
 # The default KV cache holds this many tokens, enough for 64 stories at once.
 CACHE_TOKENS = 49_152
@@ -47,6 +51,14 @@ class CpuWorker(CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)  # It leaves one thread, as suits a GPU.
         torch.set_num_threads(self.threads)
+        config = self.vllm_config
+        # These do work between the kernels, which a tape would miss.
+        busy = config.lora_config or config.kv_transfer_config or config.speculative_config
+        eager = self.compilation_config.mode == CompilationMode.NONE
+        if eager and self.parallel_config.world_size == 1 and not busy:
+            for module in self.model_runner.model.modules():
+                if type(module) is LlamaModel:
+                    _replay(module)
 
     def compile_or_warm_up_model(self) -> Any:
         """Two requests compile every kernel. vLLM would send a full batch, which takes seconds."""
@@ -69,3 +81,15 @@ class CpuWorker(CPUWorker):
         token_bytes = sum(spec.page_size_bytes / spec.block_size for spec in specs)
         wanted = token_bytes * max(CACHE_TOKENS, 2 * self.model_config.max_model_len)
         return int(min(wanted, psutil.virtual_memory().available / 2 / self.num_local_ranks))
+
+
+def _replay(model: Any) -> None:
+    forward = model.forward
+    player = Player(lambda embeds, positions: forward(None, positions, None, embeds))
+
+    def replay(input_ids: Tensor, positions: Tensor, _: None, inputs_embeds: Any = None) -> Tensor:
+        embeds = model.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        profiling = get_forward_context().attn_metadata is None
+        return (player.forward if profiling else player)(embeds, positions)
+
+    model.forward = replay
