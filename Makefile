@@ -2,6 +2,8 @@
 UV := $(shell command -v uv || echo .tools/bin/uv)
 BIN := .venv/bin
 export VLLM_NO_USAGE_STATS := 1
+# Without bytecode, every import of vLLM takes twice as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve demo test test-all lint lock
 
@@ -32,7 +34,8 @@ lock: | $(UV)
 $(BIN)/python: | $(UV)
 	$(UV) venv --quiet --python '>=3.11' .venv
 
-# A stamp file for each extra records that it is installed.
+# A stamp file for each extra records that it is installed. Asking for help writes the bytecode.
 .venv/.%: pyproject.toml requirements.lock | $(BIN)/python $(UV)
 	$(UV) pip install --quiet --python $(BIN)/python --constraints requirements.lock --editable '.[$*]'
+	$(if $(filter server,$*),$(BIN)/conformative serve --help=all >/dev/null)
 	touch $@

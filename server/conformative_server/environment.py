@@ -40,6 +40,7 @@ def prepare() -> str:
     os.environ[DEVICE_VARIABLE] = "cpu"
     for name, value in CPU_RUNTIME.items():
         os.environ.setdefault(name, value)
+    _compile_cpu_kernels()
     return "the CPU" if wanted == "cpu" else "the CPU (no GPU is visible)"
 
 
@@ -55,3 +56,10 @@ def visible_gpus() -> list[str]:
     if probe.returncode:
         raise UserError(f"torch cannot list the GPUs: {probe.stderr.strip().splitlines()[-1]}")
     return probe.stdout.splitlines()
+
+
+def _compile_cpu_kernels() -> None:
+    """Start on them in the background, unless numba has them cached beside their source."""
+    folder = Path(__file__).with_name("cpu")
+    if os.access(folder, os.W_OK) and not any(folder.glob("__pycache__/*.nbi")):
+        subprocess.Popen([sys.executable, "-m", "conformative_server.cpu"])

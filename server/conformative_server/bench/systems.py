@@ -27,6 +27,8 @@ _LOG_LINES = 30
 
 
 class System(ABC):
+    unset: tuple[str, ...] = ("VLLM_API_KEY",)  # variables that it must not inherit
+
     def __init__(self, name: str, command: list[str]) -> None:
         self.name, self.command = name, command
 
@@ -68,7 +70,7 @@ class System(ABC):
         return [root, *root.children(recursive=True)]
 
     def _spawn(self, *flags: str, **streams: Any) -> None:
-        env = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+        env = {name: value for name, value in os.environ.items() if name not in self.unset}
         self._process = subprocess.Popen(
             [*self.command, *flags], env=env, stderr=self._log, process_group=0, **streams
         )
@@ -114,6 +116,8 @@ class Server(System):
 
 class Loop(System):
     """The program in `peer`. It pays for no HTTP and turns no tokens into text."""
+
+    unset = ("GOMP_SPINCOUNT",)  # With the cores to itself, it does best at OpenMP's default.
 
     def run(self, job: Job) -> list[Reply]:
         print(json.dumps(asdict(job)), file=self._process.stdin, flush=True)

@@ -153,10 +153,11 @@ def _multiply_panels(
             for tile in range(num_tiles):
                 top = block + tile * num_rows // num_tiles
                 height = block + (tile + 1) * num_rows // num_tiles - top
-                # While it works, each tile fetches its share of the next panel.
-                ahead = panel_at + panel_bytes + tile * panel_bytes // num_tiles
+                # While it works, each tile fetches its share of the next panel, or a page ahead.
+                lead = panel_bytes + tile * panel_bytes // num_tiles if num_tiles > 1 else 4096
                 kind = height + TILE * (scales_at > 0)
-                sums = _tile(kind, x_at + 4 * top * depth, panel_at, depth, ahead, 64 // num_tiles)
+                rows_at, ahead = x_at + 4 * top * depth, panel_at + lead
+                sums = _tile(kind, rows_at, panel_at, depth, ahead, 64 // num_tiles)
                 for row in range(top, top + height):
                     y = load(sums, (row - top) * LANES, LANES)
                     if scales_at:

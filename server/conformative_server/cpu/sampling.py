@@ -10,7 +10,6 @@ from torch import Tensor
 
 from conformative_server.cpu.simd import (
     LANES,
-    LIKE,
     Pointer,
     Vector,
     exp,
@@ -48,13 +47,6 @@ def apply_min_p(logits: Tensor, slots: Tensor, min_p: Tensor) -> None:
     logits.masked_fill_(logits < floor, -torch.inf)
 
 
-def base_shift(instruct: Tensor, base: Tensor, num_shared: int) -> Tensor:
-    shift = torch.empty(instruct.shape, dtype=torch.float32)
-    rows = instruct.data_ptr(), instruct.stride(0), base.data_ptr(), base.stride(0)
-    _subtract(LIKE[instruct.dtype], LIKE[base.dtype], *rows, num_shared, shift.numpy())
-    return shift
-
-
 def log_total(scores: Tensor) -> Tensor:
     return torch.from_numpy(_log_totals(scores.contiguous().numpy()))
 
@@ -82,38 +74,19 @@ def gumbel_sample(
 
 
 @inline
-def _start(row: np.ndarray) -> Pointer:
+def start(row: np.ndarray) -> Pointer:
     return pointer(row.ctypes.data, np.float32(0))
 
 
 @inline
 def _logits(row: np.ndarray, i: int) -> Vector:
     """`row[i : i + LANES]`, with -inf past the end."""
-    x = load(_start(row), i, len(row) - i)
+    x = load(start(row), i, len(row) - i)
     return x if i + LANES <= len(row) else if_above(len(row), lane_ids(i), x, -INF)
 
 
-@kernel(parallel=True)
-def _subtract(
-    a_like: Any,
-    b_like: Any,
-    a_at: int,
-    a_stride: int,
-    b_at: int,
-    b_stride: int,
-    count: int,
-    out: np.ndarray,
-) -> None:
-    """`b - a` in each row's first `count` columns, and 0 in the rest."""
-    for r in numba.prange(len(out)):
-        a, b, row = pointer(a_at, a_like), pointer(b_at, b_like), np.intp(r)
-        for i in range(0, out.shape[1], LANES):
-            x = load(b, row * b_stride + i, count - i) - load(a, row * a_stride + i, count - i)
-            store(_start(out[row]), i, out.shape[1] - i, x)
-
-
 @kernel
-def _weigh(row: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+def weigh(row: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
     """The row's largest logit and its softmax's denominator. Fills as much as `weights` holds."""
     peak = splat(-INF)
     for i in range(0, len(row), LANES):
@@ -122,7 +95,7 @@ def _weigh(row: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
     for i in range(0, len(row), LANES):
         weight = exp(_logits(row, i) - top)
         if len(weights):
-            store(_start(weights), i, len(weights) - i, weight)
+            store(start(weights), i, len(weights) - i, weight)
         mass = mass + weight
     return top, total(mass)
 
@@ -131,7 +104,7 @@ def _weigh(row: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
 def _log_totals(rows: np.ndarray) -> np.ndarray:
     totals = np.empty(len(rows), np.float32)
     for r in numba.prange(len(rows)):
-        top, mass = _weigh(rows[r], totals[:0])
+        top, mass = weigh(rows[r], totals[:0])
         totals[r] = top + np.log(mass)
     return totals
 
@@ -150,7 +123,7 @@ def _cut(row: np.ndarray, weights: np.ndarray, target: float) -> tuple[float, fl
         mass, next_up, next_down = splat(0), splat(INF), splat(-INF)
         for i in range(0, len(row), LANES):
             x = _logits(row, i)
-            mass = mass + if_above(x, middle, load(_start(weights), i, len(row) - i), 0)
+            mass = mass + if_above(x, middle, load(start(weights), i, len(row) - i), 0)
             next_up = minimum(next_up, if_above(x, middle, x, INF))
             next_down = maximum(next_down, if_above(x, middle, -INF, x))
         if total(mass) >= target or middle == -INF:
@@ -167,7 +140,7 @@ def _keep(row: np.ndarray, weights: np.ndarray, target: float) -> None:
     for i in range(0, len(row), LANES):
         x = _logits(row, i)
         kept = if_above(edge, x, -INF, x)
-        store(_start(row), i, len(row) - i, kept)
+        store(start(row), i, len(row) - i, kept)
         if largest(if_above(x, edge, -INF, kept)) == edge:
             for j in range(i, min(i + LANES, len(row))):
                 if row[j] == edge:
@@ -182,7 +155,7 @@ def _truncate_row(row: np.ndarray, k: int, p: float) -> None:
         weights[:] = 1
         _keep(row, weights, np.float64(k))
     if p < 1:
-        _keep(row, weights, np.float64(p) * _weigh(row, weights)[1])
+        _keep(row, weights, np.float64(p) * weigh(row, weights)[1])
 
 
 @kernel(parallel=True)
@@ -240,7 +213,6 @@ REPLACEMENTS: dict[str, Any] = {
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": apply_top_k_top_p,
     "vllm.v1.worker.gpu.sample.min_p.apply_min_p": apply_min_p,
     "vllm.v1.worker.gpu.sample.gumbel.gumbel_sample": gumbel_sample,
-    "conformative_server.mixing.base_shift": base_shift,
     "conformative_server.mixing.log_total": log_total,
     "conformative_server.typical.weighted_quantile": weighted_quantile,
 }

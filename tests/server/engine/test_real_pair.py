@@ -80,9 +80,9 @@ class TestBfloat16:
 
     def test_one_word_answers_end_even_at_gamma_0(self, llm):
         question = ["Capital of Canada? One word."]
-        shares = [self.ended(llm, question, 24, gamma=gamma) for gamma in (1.0, 0.5, 0.0)]
+        shares = [self.ended(llm, question, 64, gamma=gamma) for gamma in (1.0, 0.5, 0.0)]
         print(shares)
-        assert min(shares) >= shares[0] - 0.05
+        assert min(shares) >= shares[0] - 0.1  # three standard errors of a share near 0.95
 
 
 @pytest.mark.extended

@@ -40,10 +40,10 @@ def run_batch(llm):
 def test_each_original_gives_the_same_batch(llm, monkeypatch):
     from vllm.triton_utils import dispatcher
 
-    from conformative_server.cpu import batch, processors, sampling
+    from conformative_server.cpu import batch, mixing, processors, sampling
 
     expected, unused = run_batch(llm), []
-    for name in batch.REPLACEMENTS | processors.REPLACEMENTS | sampling.REPLACEMENTS:
+    for name in (n for m in (batch, mixing, processors, sampling) for n in m.REPLACEMENTS):
         original = Counted(dispatcher._registry[name][0])
         with monkeypatch.context() as patch:
             patch.setattr(resolve_name(name), "_impl", original)
