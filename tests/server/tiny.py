@@ -43,6 +43,8 @@ def tiny_pair(folder, family="llama", *, both=None, instruct=None, base=None, ad
     tuned.add_tokens(list(added_tokens))
     plain = AutoTokenizer.from_pretrained(BASE)
     return (
-        write_model(folder / "instruct", family, tuned, seed=1, stop_id=2, **both | (instruct or {})),
+        write_model(
+            folder / "instruct", family, tuned, seed=1, stop_id=2, **both | (instruct or {})
+        ),
         write_model(folder / "base", family, plain, seed=2, stop_id=0, **both | (base or {})),
     )

@@ -22,7 +22,9 @@ def _tokens(query_start_loc: Tensor, num_reqs: int) -> tuple[np.ndarray, np.ndar
 def _table(address: int, num_rows: int, stride: int) -> np.ndarray:
     """The int32 table that a kernel would reach through a pointer."""
     size = int(num_rows) * int(stride)
-    return np.frombuffer((ctypes.c_int32 * size).from_address(address), np.int32).reshape(-1, stride)
+    return np.frombuffer((ctypes.c_int32 * size).from_address(address), np.int32).reshape(
+        -1, stride
+    )
 
 
 def apply_write(
@@ -98,7 +100,9 @@ def gather_block_tables(
 ) -> None:
     """Copies whole rows: our attention reads only the blocks that a request holds."""
     slots = idx_mapping.numpy()
-    for source, target, stride in zip(*map(Tensor.tolist, (sources, targets, strides)), strict=True):
+    for source, target, stride in zip(
+        *map(Tensor.tolist, (sources, targets, strides)), strict=True
+    ):
         _table(target, len(slots), stride)[:] = _table(source, slots.max() + 1, stride)[slots]
 
 

@@ -13,7 +13,17 @@ from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNo
 from vllm.triton_utils.dispatcher import register_kernels
 
 from conformative_server.cpu import linear
-from conformative_server.cpu.simd import LANES, LIKE, exp, kernel, load, pointer, splat, store, total
+from conformative_server.cpu.simd import (
+    LANES,
+    LIKE,
+    exp,
+    kernel,
+    load,
+    pointer,
+    splat,
+    store,
+    total,
+)
 from conformative_server.cpu.tape import launch
 
 
@@ -50,7 +60,14 @@ class FusedTPAwareRMSNorm(TPAwareRMSNorm, FusedRMSNorm):
 
 @kernel
 def _rms_norm(
-    like: Any, x_at: int, sum_at: int, weight_at: int, out_at: int, size: int, width: int, eps: float
+    like: Any,
+    x_at: int,
+    sum_at: int,
+    weight_at: int,
+    out_at: int,
+    size: int,
+    width: int,
+    eps: float,
 ) -> None:
     x, weight, out = pointer(x_at, like), pointer(weight_at, like), pointer(out_at, like)
     source = pointer(sum_at if sum_at else x_at, like)

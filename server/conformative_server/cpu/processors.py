@@ -55,7 +55,9 @@ def apply_logit_bias(
             ids = stop_ids.numpy()[slot, :count]
             stops = row[ids]
             row[ids] = -np.inf
-            if may_restore.numpy()[slot] and row.max() == -np.inf:  # The grammar allows only a stop.
+            if (
+                may_restore.numpy()[slot] and row.max() == -np.inf
+            ):  # The grammar allows only a stop.
                 row[ids] = stops
 
 
@@ -69,7 +71,9 @@ def bincount(
     max_prefill_len: int,
 ) -> None:
     for slot in slots.tolist():
-        prompt, output = np.split(all_token_ids.numpy()[slot, : prefill_len[slot]], [prompt_len[slot]])
+        prompt, output = np.split(
+            all_token_ids.numpy()[slot, : prefill_len[slot]], [prompt_len[slot]]
+        )
         seen = np.bincount(prompt, minlength=32 * prompt_bin_mask.shape[1]) > 0
         prompt_bin_mask.numpy()[slot] = np.packbits(seen, bitorder="little").view(np.int32)
         output_bin_counts.numpy()[slot] = np.bincount(output, minlength=output_bin_counts.shape[1])
@@ -87,7 +91,9 @@ def apply_penalties(
     output_bin_counts: Tensor,
 ) -> None:
     settings = torch.stack([repetition, frequency, presence], dim=1)[slots].tolist()
-    for row, slot, (ratio, each, once) in zip(logits.numpy(), slots.tolist(), settings, strict=True):
+    for row, slot, (ratio, each, once) in zip(
+        logits.numpy(), slots.tolist(), settings, strict=True
+    ):
         if (ratio, each, once) == (1, 0, 0):
             continue
         counts = output_bin_counts.numpy()[slot]
@@ -123,7 +129,9 @@ def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
     return logits.gather(1, token_ids.long()) - log_total(logits)[:, None]
 
 
-def count_ranks(ranks: Tensor, logits: Tensor, stride: int, ids: Tensor, *unused: Any, **_: Any) -> None:
+def count_ranks(
+    ranks: Tensor, logits: Tensor, stride: int, ids: Tensor, *unused: Any, **_: Any
+) -> None:
     rows = zip(logits.float().numpy(), ids.tolist(), strict=True)
     ranks.numpy()[:] = [np.count_nonzero(row >= row[i]) for row, i in rows]
 

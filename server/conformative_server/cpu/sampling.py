@@ -52,7 +52,9 @@ def log_total(scores: Tensor) -> Tensor:
 
 
 def weighted_quantile(values: Tensor, weights: Tensor, share: Tensor) -> Tensor:
-    rows = zip(values.neg().numpy(), weights.numpy(), (share * weights.sum(-1)).tolist(), strict=True)
+    rows = zip(
+        values.neg().numpy(), weights.numpy(), (share * weights.sum(-1)).tolist(), strict=True
+    )
     return torch.tensor([-_cut(*row)[0] for row in rows])
 
 

@@ -24,7 +24,9 @@ def install() -> None:
     @wraps(process_inputs)
     def process_and_admit(self: InputProcessor, *args: Any, **kwargs: Any) -> EngineCoreRequest:
         request = process_inputs(self, *args, **kwargs)
-        if request.sampling_params and base_prompt.KEY in (request.sampling_params.extra_args or {}):
+        if request.sampling_params and base_prompt.KEY in (
+            request.sampling_params.extra_args or {}
+        ):
             raise VLLMValidationError(f"{base_prompt.KEY} is not an option.")
         if ARCHITECTURE in self.model_config.architectures:
             try:

@@ -60,7 +60,9 @@ def install() -> None:
             return convert(request, *args, **kwargs)
         ids = list(request.prompt_token_ids or ())
         # Repeating a token of the prompt leaves the repetition penalty as it is.
-        padded = convert(replace(request, prompt_token_ids=ids[:1] * padding + ids), *args, **kwargs)
+        padded = convert(
+            replace(request, prompt_token_ids=ids[:1] * padding + ids), *args, **kwargs
+        )
         padded.prefill_stats = _UnpaddedStats(padding=padding)
         return padded
 
@@ -101,7 +103,9 @@ class BasePrompts:
         """Put in the part of each base prompt that this step covers."""
         for row in np.flatnonzero(batch.is_prefilling_np) if self._padded else ():
             if (padded := self._padded.get(batch.idx_mapping_np[row])) is not None:
-                part = padded[batch.num_computed_tokens_np[row] :][: batch.num_scheduled_tokens[row]]
+                part = padded[batch.num_computed_tokens_np[row] :][
+                    : batch.num_scheduled_tokens[row]
+                ]
                 input_ids[batch.query_start_loc_np[row] :][: len(part)] = part
 
 

@@ -124,7 +124,11 @@ class PairState(DefaultModelState):
     def dummy_sampler_run(self, sampler: PairSampler, hidden_states: Tensor) -> bool:
         """Sample a full batch at its most costly, so that vLLM sets that much memory aside."""
         params = SamplingParams.for_sampler_warmup()
-        params.extra_args = {"gamma": self.slots.pair.min_gamma, "typical_p": 0.9, "entropy_gate": 1}
+        params.extra_args = {
+            "gamma": self.slots.pair.min_gamma,
+            "typical_p": 0.9,
+            "entropy_gate": 1,
+        }
         for slot in self.batch.idx_mapping_np:
             self.slots.add_request(slot, params)
             sampler.add_request(slot, params)

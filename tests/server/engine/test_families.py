@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from conformative import UserError
-from tests.server.engine.engines import MIXED, TOLERANCE, chat, engine, request, worst_error
+from tests.server.engine.engines import MIXED, TOLERANCE, engine, request, worst_error
 from tests.server.oracle import Oracle, model
 from tests.server.tiny import SHAPE, tiny_pair, write_model
 
@@ -86,7 +86,9 @@ def test_a_head_in_the_checkpoint_wins_over_a_tied_configuration(tmp_path):
     for folder in pair:
         model(folder)
         config = Path(folder, "config.json")
-        config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+        config.write_text(
+            json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True})
+        )
     with engine(*pair) as llm:
         assert worst_error(llm, oracle, MIXED[:2]) < TOLERANCE
 
@@ -137,7 +139,13 @@ def test_compiled_cold_warm_and_with_another_base(tmp_path, monkeypatch):
 )
 def test_an_architecture_that_we_cannot_serve_is_refused(tmp_path, base, message):
     instruct, _ = tiny_pair(tmp_path)
-    other = write_model(tmp_path / "other", **base, tokenizer=Oracle(instruct, instruct).tokenizer, seed=0, stop_id=0)
+    other = write_model(
+        tmp_path / "other",
+        **base,
+        tokenizer=Oracle(instruct, instruct).tokenizer,
+        seed=0,
+        stop_id=0,
+    )
     with pytest.raises(UserError, match=message), engine(instruct, other):
         pass
 

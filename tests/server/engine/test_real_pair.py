@@ -61,7 +61,9 @@ class TestBfloat16:
     def test_logprobs(self, llm, oracle):
         params = [request(seed, **case) for seed, case in enumerate(MIXED[:4])]
         outputs = llm.generate([chat(llm)] * len(params), params, use_tqdm=False)
-        errors = [oracle.worst_error(*pair, edge=0.01) for pair in zip(outputs, params, strict=True)]
+        errors = [
+            oracle.worst_error(*pair, edge=0.01) for pair in zip(outputs, params, strict=True)
+        ]
         print(errors)
         assert max(errors) < 0.3  # bfloat16 spaces logits of this size 0.125 apart
 
@@ -89,5 +91,11 @@ class TestBfloat16:
 def test_compiled_cold_then_warm(oracle, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     for _ in "cold", "warm":
-        with engine(INSTRUCT, BASE, compilation_config={"mode": 3}, model_impl="transformers", max_model_len=128) as llm:
+        with engine(
+            INSTRUCT,
+            BASE,
+            compilation_config={"mode": 3},
+            model_impl="transformers",
+            max_model_len=128,
+        ) as llm:
             assert worst_error(llm, oracle) < TOLERANCE

@@ -192,3 +192,11 @@ class TestBasePrompt:
             generate(llm, base_prompt=STORY * 20)
         output = generate(llm, base_prompt=" a" * (LIMIT - 5), max_tokens=None, ignore_eos=True)
         assert len(output.outputs[0].token_ids) == 5
+
+
+def test_a_step_that_does_not_need_the_base_does_not_run_it(llm, monkeypatch):
+    (base,) = llm.apply_model(lambda model: model.base)
+    monkeypatch.setattr(base, "forward", None)
+    monkeypatch.setattr(base, "compute_logits", None)
+    for case in {"gamma": 1.0}, {"temperature": 0}:
+        assert len(generate(llm, ignore_eos=True, **case).outputs[0].token_ids) == 8
