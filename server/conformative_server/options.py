@@ -37,7 +37,6 @@ class Options(BaseModel):
         default=None,
         description="Gamma at the reply's first token. It moves in a line to `gamma`.",
     )
-    opening_temperature: float | None = Field(default=None, gt=0, le=10, description="Trial.")
     opening_tokens: int = Field(
         default=32,
         ge=1,

@@ -97,8 +97,3 @@ class PairConfig(BaseModel):
                     field, f"this server allows no less than {self.min_gamma}, got {gamma}"
                 )
         return options
-
-    def resolve_top_p(self, options: Options, top_p: float, top_k: int, min_p: float) -> float:
-        """The top-p that takes effect: many clients send 1 to mean "not set"."""
-        truncates = top_p < 1 or top_k > 0 or min_p > 0 or options.typical_p < 1
-        return self.top_p if options.truncate and not truncates else top_p

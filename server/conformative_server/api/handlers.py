@@ -16,6 +16,7 @@ from vllm.exceptions import VLLMValidationError
 
 from conformative_server.api import cards, limits, streams
 from conformative_server.api.names import Name, extra_names, refuse_misspellings, requested_options
+from conformative_server.engine.admission import effective_top_p
 from conformative_server.engine.plan import Plan
 from conformative_server.engine.towers import Towers
 from conformative_server.options import OptionError, Options
@@ -112,9 +113,7 @@ class PairHandler:
             extra_args=request.vllm_xargs,
         )
         plan = Plan.of(params, pair)
-        if params.temperature > 0:
-            top_k = params.top_k if params.top_k < self.towers.vocabulary.size else 0
-            params.top_p = pair.resolve_top_p(plan.options, params.top_p, top_k, params.min_p)
+        params.top_p = effective_top_p(params, plan.options, self.towers)
         mode = "instruct" if not plan.reads_base else "mixed" if plan.reads_instruct else "base"
         sampling = {k: getattr(params, k) for k in SAMPLING_FIELDS}
         return {"mode": mode, **plan.options.model_dump(exclude_none=True), **sampling}

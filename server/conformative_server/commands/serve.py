@@ -138,16 +138,14 @@ def run(args: argparse.Namespace) -> int:
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.common.startup import cli_env_setup
     from vllm.logger import configure_logging_from_args
-    from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
 
     from conformative_server.api.lifecycle import engine_died
 
     if current_platform.is_cpu():
-        # vLLM imports itself afresh, for the engine and to inspect each model class, only to keep
-        # CUDA out of this process. Guarded by test_a_first_start_imports_vllm_once.
+        # vLLM imports itself afresh for the engine, only to keep CUDA out of this process.
+        # Guarded by test_a_first_start_imports_vllm_once.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
-        registry._run_in_subprocess = lambda fn: fn()
     cli_env_setup()
     configure_logging_from_args(args)
     command = ServeSubcommand()

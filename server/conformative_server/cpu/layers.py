@@ -1,11 +1,11 @@
 """The small operations between matrix products, one kernel each instead of a dozen torch calls."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
@@ -27,14 +27,15 @@ from conformative_server.cpu.simd import (
 from conformative_server.cpu.tape import launch
 
 
-@cache
-def install() -> None:
-    """For eager mode only: the compiler can trace neither these kernels nor packed weights."""
-    register_kernels(linear.REPLACEMENTS)
-    RMSNorm.register_oot(FusedRMSNorm)
-    RMSNorm.register_oot(FusedTPAwareRMSNorm, name=TPAwareRMSNorm.__name__)
-    SiluAndMul.register_oot(FusedSiluAndMul)
-    RotaryEmbedding.register_oot(FusedRotaryEmbedding)
+def select(eager: bool) -> None:
+    """Choose the layers of the next model. The compiler can trace none of our kernels."""
+    pack = linear.prepack if eager else linear.leave_unpacked
+    register_kernels({"vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm": pack})
+    for fused in FusedRMSNorm, FusedTPAwareRMSNorm, FusedSiluAndMul, FusedRotaryEmbedding:
+        stock: Any = fused.__bases__[0]
+        op_registry_oot.pop(stock.__name__, None)
+        if eager:
+            stock.register_oot(fused)
 
 
 class FusedRMSNorm(RMSNorm):

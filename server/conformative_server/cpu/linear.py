@@ -21,6 +21,12 @@ def prepack(layer: Any, remove_weight: bool) -> None:
         layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
 
 
+def leave_unpacked(layer: Any, remove_weight: bool) -> None:
+    if hasattr(layer, "pack_as_int8"):
+        raise UserError("int8 on the CPU does not work with compilation.")
+    layer.cpu_linear = nn.functional.linear
+
+
 def pack(weight: Tensor, int8: bool = False) -> Product:
     whole_words = weight.shape[1] % 4 == 0
     if int8 and not (panels.HAS_INT8 and whole_words):
@@ -39,6 +45,3 @@ def _onednn(weight: Tensor) -> Product:
         return linear(x.to(dtype), packed, bias, "none", [], "").to(x.dtype)
 
     return product
-
-
-REPLACEMENTS = {"vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm": prepack}

@@ -61,6 +61,7 @@ class PortableCpuPlatform(CpuPlatform):
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         vllm_config.compilation_config.cudagraph_capture_sizes = []
+        vllm_config.compilation_config.post_init_cudagraph_sizes()
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:

@@ -40,8 +40,8 @@ class CpuWorker(CPUWorker):
         numba.config.THREADING_LAYER = "omp"
         numba.set_num_threads(min(self.threads, numba.config.NUMBA_NUM_THREADS))
 
-        if self.compilation_config.mode == CompilationMode.NONE:
-            layers.install()
+        self.eager = self.compilation_config.mode == CompilationMode.NONE
+        layers.select(self.eager)
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
@@ -54,8 +54,7 @@ class CpuWorker(CPUWorker):
         config = self.vllm_config
         # These do work between the kernels, which a tape would miss.
         busy = config.lora_config or config.kv_transfer_config or config.speculative_config
-        eager = self.compilation_config.mode == CompilationMode.NONE
-        if eager and self.parallel_config.world_size == 1 and not busy:
+        if self.eager and self.parallel_config.world_size == 1 and not busy:
             for module in self.model_runner.model.modules():
                 if type(module) is LlamaModel:
                     _replay(module)
@@ -67,7 +66,7 @@ class CpuWorker(CPUWorker):
 
     def determine_available_memory(self) -> int:
         """Size the KV cache for the job: vLLM would take most of the machine's memory."""
-        if self.compilation_config.mode != CompilationMode.NONE:
+        if not self.eager:
             self.model_runner.profile_run()
         # Keep freed logits in the heap. Faulting their pages in again costs more than sampling.
         libc = ctypes.CDLL(None)

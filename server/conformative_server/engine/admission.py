@@ -3,6 +3,7 @@
 from functools import wraps
 from typing import Any
 
+from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
@@ -10,7 +11,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from conformative_server.engine import base_prompt
 from conformative_server.engine.plan import Plan
 from conformative_server.engine.towers import Towers
-from conformative_server.options import OptionError
+from conformative_server.options import OptionError, Options
 from conformative_server.pair import ARCHITECTURE
 
 
@@ -42,9 +43,7 @@ def admit(request: EngineCoreRequest, towers: Towers, max_model_len: int) -> Non
     params = request.sampling_params
     assert params is not None
     plan = Plan.of(params, towers.pair)
-    if params.temperature > 0:
-        top_k = params.top_k if params.top_k < towers.vocabulary.size else 0
-        params.top_p = towers.pair.resolve_top_p(plan.options, params.top_p, top_k, params.min_p)
+    params.top_p = effective_top_p(params, plan.options, towers)
     if plan.options.base_only:
         if params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None:
             raise OptionError("prompt_logprobs", "only the instruct model scores prompts")
@@ -56,3 +55,10 @@ def admit(request: EngineCoreRequest, towers: Towers, max_model_len: int) -> Non
     request.cache_salt = f"{plan.cache_key}/{request.cache_salt or ''}"
     if plan.options.base_prompt and plan.reads_base:
         base_prompt.admit(request, plan.options.base_prompt, towers, max_model_len)
+
+
+def effective_top_p(params: SamplingParams, options: Options, towers: Towers) -> float:
+    """Many clients send 1 to mean "not set", so a request that truncates nothing gets ours."""
+    cuts = params.top_p < 1, 0 < params.top_k < towers.vocabulary.size, params.min_p > 0
+    truncates = any(cuts) or options.typical_p < 1 or params.temperature == 0
+    return towers.pair.top_p if options.truncate and not truncates else params.top_p

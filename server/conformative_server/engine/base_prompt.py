@@ -58,7 +58,7 @@ def install() -> None:
         padding = len(prompts[0]) - prompts[1] if prompts else 0
         if padding <= 0:
             return convert(request, *args, **kwargs)
-        ids = list(request.prompt_token_ids or ())
+        ids = np.asarray(request.prompt_token_ids).tolist()  # an array if it crossed processes
         # Repeating a token of the prompt leaves the repetition penalty as it is.
         padded = convert(
             replace(request, prompt_token_ids=ids[:1] * padding + ids), *args, **kwargs

@@ -2,7 +2,7 @@
 
 import os
 
-from vllm import envs
+from vllm import ModelRegistry, envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
@@ -16,6 +16,12 @@ LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "pt", "dummy")
 
 def install() -> None:
     MODELS_CONFIG_MAP[ARCHITECTURE] = PairSetup
+    # `--model-impl transformers` is for the towers. vLLM would take it to replace the pair.
+    # Guarded by test_llama_through_transformers_as_on_a_gpu.
+    resolve = ModelRegistry._try_resolve_transformers
+    ModelRegistry._try_resolve_transformers = (  # type: ignore[method-assign]
+        lambda name, *args: None if name == ARCHITECTURE else resolve(name, *args)
+    )
 
 
 class PairSetup(VerifyAndUpdateConfig):

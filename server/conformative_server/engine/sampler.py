@@ -64,10 +64,6 @@ class PairSampler(Sampler):
         age = pos + 1 - self.req_states.prompt_len.gpu[idx_mapping]
         opening = (1 - age / slots.opening_tokens.gpu[idx_mapping]).clamp_(0, 1)
         weight.lerp_(slots.first_weight.gpu[idx_mapping], opening)
-        if (slots.opening_heat.np[idx_mapping_np] != 1).any():
-            heat = 1 + (slots.opening_heat.gpu[idx_mapping] - 1) * opening
-            scores *= heat[:, None]
-            weight *= heat
         if slots.entropy_gate.np[idx_mapping_np].any():
             weight *= entropy(scores) >= slots.entropy_gate.gpu[idx_mapping]
         if self.spans:

@@ -23,7 +23,6 @@ class Slots:
         self.weight = column(torch.float32)
         self.first_weight = column(torch.float32)
         self.opening_tokens = column(torch.float32)
-        self.opening_heat = column(torch.float32)
         self.entropy_gate = column(torch.float32)
         self.min_p = column(torch.float32)
         self.typical_p = column(torch.float32)
@@ -43,8 +42,6 @@ class Slots:
         self.weight.np[slot] = plan.weight
         self.first_weight.np[slot] = plan.first_weight
         self.opening_tokens.np[slot] = options.opening_tokens
-        hot = options.opening_temperature and params.temperature
-        self.opening_heat.np[slot] = params.temperature / options.opening_temperature if hot else 1
         self.entropy_gate.np[slot] = options.entropy_gate
         self.mixes[slot] = plan.mixes
         self.min_p.np[slot] = params.min_p

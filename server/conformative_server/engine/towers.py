@@ -109,7 +109,7 @@ def _check_architecture(config: ModelConfig) -> None:
     for trait, present in traits.items():
         if present:
             raise UserError(
-                f"{config.model} cannot be part of a pair: {config.architecture} {trait}."
+                f"{config.model} cannot be part of a pair: {config.architectures[0]} {trait}."
             )
 
 

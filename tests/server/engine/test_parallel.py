@@ -28,7 +28,8 @@ def test_two_ranks(tmp_path, kind):
         body = {"prompt": prompt, "max_tokens": 8, "logprobs": 0, "return_token_ids": True}
         rank = {"X-data-parallel-rank": str(seed % 2)} if kind == "data" else {}
         reply = server.http.post("/v1/completions", json=body | case | {"seed": seed}, headers=rank)
-        (choice,) = reply.raise_for_status().json()["choices"]
+        assert reply.is_success, server.log[-5000:]
+        (choice,) = reply.json()["choices"]
         pairs = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
         logprobs = [{i: SimpleNamespace(logprob=logprob)} for i, logprob in pairs]
         choices = [SimpleNamespace(token_ids=choice["token_ids"], logprobs=logprobs)]
