@@ -88,6 +88,13 @@ class TestBfloat16:
 
 
 @pytest.mark.extended
+def test_a_smaller_base():
+    pair = "HuggingFaceTB/SmolLM2-360M-Instruct", BASE
+    with engine(*pair, max_model_len=128) as llm:
+        assert worst_error(llm, Oracle(*pair), MIXED[:2]) < TOLERANCE
+
+
+@pytest.mark.extended
 def test_compiled_cold_then_warm(oracle, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     for _ in "cold", "warm":
