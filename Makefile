@@ -1,6 +1,7 @@
 # Every target installs what it needs into .venv first.
 UV := $(shell command -v uv || echo .tools/bin/uv)
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 export VLLM_NO_USAGE_STATS := 1
 # Without bytecode, every import of vLLM takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,10 +15,10 @@ demo: .venv/.server .venv/.eval
 	$(BIN)/conformative run demo --out runs/demo $(ARGS)
 
 test: .venv/.server .venv/.eval .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-all: .venv/.server .venv/.eval .venv/.dev
-	$(BIN)/pytest -m '' $(ARGS)
+	$(PYTEST) -m '' $(ARGS)
 
 lint: .venv/.server .venv/.eval .venv/.dev
 	$(BIN)/ruff check

@@ -125,7 +125,7 @@ class PagedAttention(AttentionImpl[Any]):
         self.soft_cap = float(logits_soft_cap or 0)
         self.shape = num_kv_heads, self.group_size, head_size, sliding_window or NO_WINDOW
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         layer: Any,
         query: Tensor,  # [num_tokens, num_heads, head_size]

@@ -21,10 +21,8 @@ def _tokens(query_start_loc: Tensor, num_reqs: int) -> tuple[np.ndarray, np.ndar
 
 def _table(address: int, num_rows: int, stride: int) -> np.ndarray:
     """The int32 table that a kernel would reach through a pointer."""
-    size = int(num_rows) * int(stride)
-    return np.frombuffer((ctypes.c_int32 * size).from_address(address), np.int32).reshape(
-        -1, stride
-    )
+    words = (ctypes.c_int32 * int(num_rows * stride)).from_address(address)
+    return np.frombuffer(memoryview(words), np.int32).reshape(-1, stride)
 
 
 def apply_write(

@@ -7,4 +7,4 @@ from vllm.config import VllmConfig
 class PortablePassManager(PostGradPassManager):
     def configure(self, config: VllmConfig) -> None:
         super().configure(config)
-        self.fix_functionalization = self.post_cleanup  # type: ignore[assignment]
+        self.fix_functionalization = self.post_cleanup

@@ -112,7 +112,7 @@ def _log_totals(rows: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _cut(row: np.ndarray, weights: np.ndarray, target: float) -> tuple[float, float]:
+def _cut(row: np.ndarray, weights: np.ndarray, target: float) -> tuple[Any, Any]:
     """The largest finite value that holds `target` with all above it, and the weight above it.
 
     Bisects, moving each bound onto a value that the row holds.
@@ -167,7 +167,7 @@ def _truncate(rows: np.ndarray, k: np.ndarray, p: np.ndarray) -> None:
 
 
 @inline
-def _murmur(state: int, word: int) -> int:
+def _murmur(state: Any, word: Any) -> Any:
     """One round of MurmurHash3 (Appleby), on the low 32 bits."""
     word = np.uint32(np.uint32(word) * 0xCC9E2D51)
     word = np.uint32(np.uint32(word << 15 | word >> 17) * 0x1B873593)

@@ -56,7 +56,8 @@ class Player:
 
     def _record(self, inputs: list[Tensor]) -> Tensor:
         global _recording
-        _recording = calls = []
+        calls: list[Call] = []
+        _recording = calls
         try:
             with self.memory:
                 output = self.forward(*inputs)

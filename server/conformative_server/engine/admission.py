@@ -36,7 +36,7 @@ def install() -> None:
                 raise VLLMValidationError(str(error), parameter=error.field) from None
         return request
 
-    InputProcessor.process_inputs = process_and_admit  # type: ignore[method-assign]
+    InputProcessor.process_inputs = process_and_admit
 
 
 def admit(request: EngineCoreRequest, towers: Towers, max_model_len: int) -> None:

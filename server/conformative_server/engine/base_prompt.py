@@ -66,7 +66,7 @@ def install() -> None:
         padded.prefill_stats = _UnpaddedStats(padding=padding)
         return padded
 
-    Request.from_engine_core_request = staticmethod(pad_and_convert)  # type: ignore[method-assign]
+    Request.from_engine_core_request = staticmethod(pad_and_convert)
 
 
 @dataclass

@@ -19,8 +19,8 @@ def install() -> None:
     # `--model-impl transformers` is for the towers. vLLM would take it to replace the pair.
     # Guarded by test_llama_through_transformers_as_on_a_gpu.
     resolve = ModelRegistry._try_resolve_transformers
-    ModelRegistry._try_resolve_transformers = (  # type: ignore[method-assign]
-        lambda name, *args: None if name == ARCHITECTURE else resolve(name, *args)
+    ModelRegistry._try_resolve_transformers = lambda name, *args: (
+        None if name == ARCHITECTURE else resolve(name, *args)
     )
 
 
@@ -30,7 +30,7 @@ class PairSetup(VerifyAndUpdateConfig):
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
         pair = PairConfig.of(config)
         assert pair is not None
-        config.towers = towers = Towers.read(config, pair)  # type: ignore[attr-defined]
+        config.towers = towers = Towers.read(config, pair)
 
         limit = towers.base.max_model_len
         if (config.original_max_model_len or 0) > limit:

@@ -90,7 +90,7 @@ class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
     def compute_base_logits(self, hidden_states: Tensor) -> Tensor:
         return self.base.compute_logits(hidden_states[:, self.widths[0] :].contiguous())
 
-    def embed_input_ids(self, input_ids: Tensor) -> Tensor:  # type: ignore[override]
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.instruct.embed_input_ids(input_ids)
 
     def make_empty_intermediate_tensors(
@@ -99,7 +99,7 @@ class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
         return IntermediateTensors(
             {
                 f"{name}.{key}": tensor
-                for name, tower in self.named_children()
+                for name, tower in {"instruct": self.instruct, "base": self.base}.items()
                 for key, tensor in tower.make_empty_intermediate_tensors(
                     batch_size, dtype, device
                 ).items()

@@ -22,7 +22,7 @@ class PairSampler(Sampler):
     def __init__(
         self, sampler: Sampler, slots: Slots, spans: Spans | None, vocabulary: Vocabulary
     ) -> None:
-        vars(self).update(vars(sampler))  # Take over its state, which is already on the device.
+        self.__dict__ |= vars(sampler)  # Take over its state, which is already on the device.
         self.slots = slots
         self.spans = spans
         self.control_ids = torch.tensor(

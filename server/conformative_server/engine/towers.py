@@ -24,7 +24,7 @@ class Towers:
     @classmethod
     def of(cls, model_config: ModelConfig) -> Self:
         """What `read` found at start-up. It travels to the workers inside `model_config`."""
-        return model_config.towers  # type: ignore[attr-defined]
+        return model_config.towers
 
     @classmethod
     def read(cls, config: ModelConfig, pair: PairConfig) -> Self:

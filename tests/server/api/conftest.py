@@ -13,6 +13,7 @@ def server():
     """The default pair, in float32 so that it can be held to an oracle."""
     flags = f"""
         --served-model-name pair --dtype float32 --max-model-len 512 --expose-base
+        --kv-cache-memory-bytes 400000000
         --min-gamma {MIN_GAMMA} --enable-auto-tool-choice --tool-call-parser hermes
     """.split()
     flags += ["--alias", f"creative={json.dumps(CREATIVE)}"]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -18,6 +19,7 @@ DTYPES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+    numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)  # The suite's engines run on one.
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -55,7 +55,7 @@ class TestFloat32:
 class TestBfloat16:
     @pytest.fixture(scope="class")
     def llm(self):
-        with engine(INSTRUCT, BASE, dtype="bfloat16", kv_cache_memory_bytes=None) as llm:
+        with engine(INSTRUCT, BASE, dtype="bfloat16", kv_cache_memory_bytes=1 << 30) as llm:
             yield llm
 
     def test_logprobs(self, llm, oracle):
