@@ -59,7 +59,7 @@ def visible_gpus() -> list[str]:
 
 
 def _compile_cpu_kernels() -> None:
-    """Start on them in the background, unless numba has them cached beside their source."""
-    folder = Path(__file__).with_name("cpu")
-    if os.access(folder, os.W_OK) and not any(folder.glob("__pycache__/*.nbi")):
+    """Start on them in the background, unless numba has them in its cache."""
+    cache = Path(os.environ.get("NUMBA_CACHE_DIR") or Path(__file__).with_name("cpu"))
+    if os.access(cache, os.W_OK) and not any(cache.rglob("*.nbi")):
         subprocess.Popen([sys.executable, "-m", "conformative_server.cpu"])
