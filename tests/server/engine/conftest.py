@@ -1,5 +1,7 @@
 import pytest
 
+from tests.server import oracle
+
 
 @pytest.fixture(scope="module", autouse=True)
 def in_process():
@@ -7,3 +9,4 @@ def in_process():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         yield
+    oracle.model.cache_clear()
