@@ -10,6 +10,7 @@ os.environ.pop("VLLM_API_KEY", None)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A folder's tests share engines and servers, so one process runs them all."""
+    """One process runs each file, and all the API's files, which share a server."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        group = "api" if item.path.parent.name == "api" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))

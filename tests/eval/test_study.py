@@ -230,7 +230,7 @@ def test_every_preset_and_study_loads():
     stages = studies["stages-olmo2"]
     endings = [stages.pair_of(arm).instruct.rpartition("-")[2] for arm in stages.arms]
     assert endings == ["SFT", "SFT", "DPO", "Instruct"]
-    for size, budget in [("135m", 500), ("360m", 96)]:
+    for size, budget in [("135m", 500), ("360m", 48)]:
         ours = load_study(str(ROOT / f"studies/smollm2-{size}.toml"))
         assert ours.settings_of("default").max_tokens == budget
 

@@ -88,6 +88,8 @@ def _rms_norm(
 
 class FusedSiluAndMul(SiluAndMul):
     def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # vLLM shares one instance between a process's models.
+            return self.forward_native(x)
         x, width = x.contiguous(), x.shape[-1] // 2
         out = x.new_empty(*x.shape[:-1], width)
         launch(_silu_and_mul, LIKE[x.dtype], x.data_ptr(), out.data_ptr(), out.numel(), width)

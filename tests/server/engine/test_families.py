@@ -120,6 +120,7 @@ def test_an_int8_base_is_near_the_exact_one_and_spares_the_instruct(tmp_path):
         assert TOLERANCE < worst_error(llm, Oracle(*pair), [{}]) < 0.5
 
 
+@pytest.mark.extended
 def test_compiled_cold_warm_and_with_another_base(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     for base in {}, {}, {"rms_norm_eps": 0.1}:
