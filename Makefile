@@ -1,7 +1,7 @@
 # Every target installs what it needs into .venv first.
 UV := $(shell command -v uv || echo .tools/bin/uv)
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 export VLLM_NO_USAGE_STATS := 1
 # Without bytecode, every import of vLLM takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE

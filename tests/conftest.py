@@ -11,6 +11,8 @@ os.environ.pop("VLLM_API_KEY", None)
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """One process runs each file, and all the API's files, which share a server."""
+    # An engine replaces functions throughout its process, so those tests go last.
+    items.sort(key=lambda item: {"api": 0, "engine": 2}.get(item.path.parent.name, 1))
     for item in items:
         group = "api" if item.path.parent.name == "api" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
