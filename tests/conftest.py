@@ -4,8 +4,12 @@ import os
 
 import pytest
 
+from conformative_server import cpu
+
 os.environ.update(CONFORMATIVE_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 os.environ.pop("VLLM_API_KEY", None)
+# vLLM asks for the platform once. A test that restores the environment would undo what that sets.
+cpu.platform()
 
 
 @pytest.hookimpl(tryfirst=True)
