@@ -12,13 +12,15 @@ import argparse
 import json
 import os
 import random
-import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import psutil
 
 _WIDTH = 1024
 _WORDS = 385  # about 500 tokens
@@ -26,14 +28,17 @@ _GROUP = 50
 
 
 def measure(*arguments: object) -> None:
-    """Linux counts the parent's memory at the fork, so the inputs are made in another process."""
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "conformative", *map(str, arguments)]
-    _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
-    if status:
+    """The command's time, and the most memory that all its processes held at once."""
+    start, peak = time.perf_counter(), 0
+    process = psutil.Popen([sys.executable, "-m", "conformative", *map(str, arguments)])
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(member.memory_info().rss for member in family))
+        time.sleep(0.05)
+    if process.returncode:
         sys.exit("the command failed")
-    seconds, cpu_s = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    print(f"{seconds:.1f} s ({cpu_s:.1f} s of CPU), peak {usage.ru_maxrss / 2**20:.2f} GiB")
+    print(f"{time.perf_counter() - start:.1f} s, peak {peak / 2**30:.2f} GiB")
 
 
 def write_texts(corpus: Path, folder: Path, num_stories: int) -> None:

@@ -1,17 +1,20 @@
 """How generated texts and human references cover each other, from their embeddings."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from concurrent.futures import Future
+from importlib import import_module
 
 import numpy as np
+from loky import cpu_count, get_reusable_executor
 
 from conformative_eval.metrics import Undefined
 
 NEIGHBOURS = 3
 MAUVE_SEEDS = (25, 26, 27)  # the first is the package's default
 _MAUVE_MIN_TEXTS = 20  # it makes a cluster for each ten
+_WORKER_IDLE_S = 120
 _BLOCK = 256  # rows of distances held at once
 _ROUNDING = 1e-12  # of a squared distance, relative to the squared lengths
 
@@ -37,27 +40,38 @@ def mauve(
     real: np.ndarray, generated: np.ndarray, seeds: Sequence[int] = MAUVE_SEEDS
 ) -> list[float]:
     """MAUVE with mauve-text's default settings, once for each seed of its clustering."""
+    return start_mauve(real, generated, seeds).result()
+
+
+def start_mauve(
+    real: np.ndarray, generated: np.ndarray, seeds: Sequence[int] = MAUVE_SEEDS
+) -> Future[list[float]]:
+    """`mauve` in another process, since it takes as long as all the other metrics together."""
     if min(len(real), len(generated)) < _MAUVE_MIN_TEXTS:
         raise Undefined(f"it needs {_MAUVE_MIN_TEXTS} texts and as many references")
     if not np.ptp(np.vstack([real, generated]), axis=0).any():
         raise Undefined("all the texts and references are the same")
+    threads = {"OMP_NUM_THREADS": str(max(1, cpu_count() - 1))}  # leaves the caller a core
+    worker = get_reusable_executor(
+        1, timeout=_WORKER_IDLE_S, initializer=_prepare_worker, env=threads
+    )
+    return worker.submit(_compute_mauve, real, generated, seeds)
+
+
+def _prepare_worker() -> None:
+    import_module("sklearn")  # It fails to load while torch is hidden.
+    # mauve-text would spend seconds importing these, which it needs only to embed texts itself.
+    sys.modules.update(torch=None, transformers=None)  # type: ignore[call-overload]
+    import_module("mauve")
+    del sys.modules["torch"], sys.modules["transformers"]
+    # Its defaults always make Faiss warn of small clusters, and it does so from C++.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+def _compute_mauve(real: np.ndarray, generated: np.ndarray, seeds: Sequence[int]) -> list[float]:
     from mauve import compute_mauve
 
-    with _muted_stderr():
-        return [float(compute_mauve(real, generated, seed=seed).mauve) for seed in seeds]
-
-
-@contextmanager
-def _muted_stderr() -> Iterator[None]:
-    """MAUVE's defaults always make Faiss warn of small clusters, and it does so from C++."""
-    saved = os.dup(2)
-    try:
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+    return [float(compute_mauve(real, generated, seed=seed).mauve) for seed in seeds]
 
 
 def _squared_distances(points: np.ndarray, others: np.ndarray) -> Iterator[np.ndarray]:

@@ -1,6 +1,7 @@
 """Scores for one or more sets of texts, taken so that the sets can be compared."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -42,6 +43,9 @@ def score(
     measures, lengths = {}, []
     for name, texts in sets.items():
         subject = Subject(texts, context)
+        if "mauve" in names and texts is not reference:
+            with suppress(Undefined):  # `_take` records the reason.
+                _ = subject.mauve  # It runs beside the other metrics.
         measures[name] = {m: _take(m, subject, texts is reference) for m in names}
         lengths.append(np.mean([num_words(text) for text in subject.texts]))
 

@@ -49,8 +49,7 @@ def _recall(s: Subject) -> Measure:
 
 
 def _mauve(s: Subject) -> Measure:
-    real = s.context.reference_vectors
-    values = coverage.mauve(real, s.vectors[s.draw(len(real))])
+    values = s.mauve.result()
     return Measure(value=float(np.mean(values)), spread=float(np.std(values, ddof=1)))
 
 

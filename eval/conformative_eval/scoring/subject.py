@@ -1,11 +1,13 @@
 """One set of texts under a design, with the features that its metrics share."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import cached_property
 
 import numpy as np
 
 from conformative_eval.metrics import Undefined
+from conformative_eval.metrics.coverage import start_mauve
 from conformative_eval.metrics.diversity import ENTROPY_RANK
 from conformative_eval.metrics.ngrams import word_ids
 from conformative_eval.models.embedder import Embedder
@@ -55,6 +57,11 @@ class Subject:
     @cached_property
     def vectors(self) -> np.ndarray:
         return self.context.embed([text.text for text in self.texts])
+
+    @cached_property
+    def mauve(self) -> Future[list[float]]:
+        real = self.context.reference_vectors
+        return start_mauve(real, self.vectors[self.draw(len(real))])
 
     def draw(self, size: int) -> list[int]:
         return subsample(range(len(self.texts)), size)
