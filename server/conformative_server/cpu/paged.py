@@ -4,7 +4,8 @@ A page holds LANES tokens of one KV head: the keys transposed, [head_size, LANES
 vector scores a whole page, and then the values, [LANES, head_size].
 
 The work is cut into tiles of up to four (token, query head) rows that share a KV head. A tile
-reads each page once and keeps its four sums in registers.
+reads each page once and keeps its four sums in registers. So that memory never idles, it fetches
+its values while it reads its keys, and the next tile's keys while it reads its values.
 """
 
 from typing import Any
@@ -114,8 +115,10 @@ def _attend(
     work, pitch = pointer(scratch[me].ctypes.data, np.float32(0)), scratch.shape[2]
 
     # Tiles differ in cost, so threads take them in turn rather than in runs.
-    for task in range(me, num_kv_heads * len(tiles), len(scratch)):
+    num_tasks = num_kv_heads * len(tiles)
+    for task in range(me, num_tasks, len(scratch)):
         kv_head, tile = divmod(task, len(tiles))
+        next_head, next_tile = divmod(min(task + len(scratch), num_tasks - 1), len(tiles))
         request, first_row, num_rows = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
         to_position, padding = tiles[tile, 3], tiles[tile, 4]
         start = max(0, first_row // group_size + to_position + 1 - window)
@@ -148,7 +151,9 @@ def _attend(
                 values = table[request, page] * block_stride + kv_head * head_stride
                 values += size * LANES + d
                 at, count = size + page * LANES, min(LANES, end - page * LANES)
-                sums = _product(work, at, pitch, cache, values, size, count, size - d, 0)
+                keys = table[tiles[next_tile, 0], page] * block_stride + next_head * head_stride
+                ahead = keys + d - values
+                sums = _product(work, at, pitch, cache, values, size, count, size - d, ahead)
                 a, b, c, e = a + sums[0], b + sums[1], c + sums[2], e + sums[3]
             for r in range(num_rows):
                 token, member = divmod(first_row + r, group_size)
@@ -170,8 +175,7 @@ def _product(
 ) -> Any:
     a = b = c = e = splat(0)
     for k in range(depth):
-        if ahead:
-            prefetch(right, start + k * stride + ahead)
+        prefetch(right, start + k * stride + ahead)
         x = load(right, start + k * stride, width)
         a = a + x * left[at + k]
         b = b + x * left[at + pitch + k]

@@ -22,7 +22,7 @@ from conformative_server.cpu.tape import Player
 
 # The default KV cache holds this many tokens, enough for 64 stories at once.
 CACHE_TOKENS = 49_152
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 class CpuWorker(CPUWorker):
@@ -61,6 +61,11 @@ class CpuWorker(CPUWorker):
 
     def compile_or_warm_up_model(self) -> Any:
         """Two requests compile every kernel. vLLM would send a full batch, which takes seconds."""
+        # Keep freed logits in the heap. Faulting their pages in again costs more than sampling.
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 512 << 20)
         with patch.object(self.scheduler_config, "max_num_seqs", 2):
             return super().compile_or_warm_up_model()
 
@@ -68,12 +73,6 @@ class CpuWorker(CPUWorker):
         """Size the KV cache for the job: vLLM would take most of the machine's memory."""
         if not self.eager:
             self.model_runner.profile_run()
-        # Keep freed logits in the heap. Faulting their pages in again costs more than sampling.
-        libc = ctypes.CDLL(None)
-        libc.malloc_trim(0)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
-
         if self.cache_config.kv_cache_memory_bytes is not None:
             return self.cache_config.kv_cache_memory_bytes
         specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
