@@ -21,6 +21,7 @@ import psutil
 from conformative import UserError
 from conformative_server.bench.streaming import stream
 from conformative_server.bench.workload import Job, Reply
+from conformative_server.environment import CPU_RUNTIME
 
 _STOP_TIMEOUT_S = 20
 _LOG_LINES = 30
@@ -117,7 +118,7 @@ class Server(System):
 class Loop(System):
     """The program in `peer`. It pays for no HTTP and turns no tokens into text."""
 
-    unset = ("GOMP_SPINCOUNT",)  # With the cores to itself, it does best at OpenMP's default.
+    unset = tuple(CPU_RUNTIME)  # They suit our kernels. It gets torch's own defaults.
 
     def run(self, job: Job) -> list[Reply]:
         print(json.dumps(asdict(job)), file=self._process.stdin, flush=True)
