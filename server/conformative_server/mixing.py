@@ -36,8 +36,3 @@ def mix_(
 def log_total(scores: Tensor) -> Tensor:  # [num_reqs, vocab] -> [num_reqs]
     """The logarithm of the softmax's denominator."""
     return scores.logsumexp(-1)
-
-
-def entropy(scores: Tensor) -> Tensor:  # [num_reqs, vocab] -> [num_reqs]
-    """Of the softmax, in nats."""
-    return log_total(scores) - (scores.softmax(-1) * scores).nansum(-1)

@@ -33,22 +33,6 @@ class Options(BaseModel):
         default="plain",
         description="Whether the base reads chat markers as line breaks or as they are.",
     )
-    opening_gamma: Gamma | None = Field(
-        default=None,
-        description="Gamma at the reply's first token. It moves in a line to `gamma`.",
-    )
-    opening_tokens: int = Field(
-        default=32,
-        ge=1,
-        le=1_000_000,
-        description="The length of the opening.",
-    )
-    entropy_gate: float = Field(
-        default=0.0,
-        ge=0,
-        le=100,
-        description="Mix only where the instruct model's entropy is at least this, in nats.",
-    )
     typical_p: Mass = Field(
         default=1.0,
         description="Typical sampling: keep this much mass, nearest to the entropy first.",
@@ -66,10 +50,6 @@ class Options(BaseModel):
         min_length=1,
         description="Text that the base reads in place of the prompt. The operator must allow it.",
     )
-
-    @property
-    def first_gamma(self) -> float:
-        return self.gamma if self.opening_gamma is None else self.opening_gamma
 
 
 class OptionError(ValueError):

@@ -91,9 +91,8 @@ class PairConfig(BaseModel):
         for field in "base_only", "base_prompt":
             if getattr(options, field) and not self.expose_base:
                 raise OptionError(field, "the server was started without --expose-base")
-        for field, gamma in ("gamma", options.gamma), ("opening_gamma", options.first_gamma):
-            if gamma < self.min_gamma:
-                raise OptionError(
-                    field, f"this server allows no less than {self.min_gamma}, got {gamma}"
-                )
+        if options.gamma < self.min_gamma:
+            raise OptionError(
+                "gamma", f"this server allows no less than {self.min_gamma}, got {options.gamma}"
+            )
         return options

@@ -158,12 +158,12 @@ def test_an_arm_that_the_server_refuses_stops_the_study(study):
 
 def test_seeds_new_options_and_prompts_alone(study):
     (study.path / "prompts.txt").write_text("a\nb\nc\n")
-    study.add("arms.new.extra_body.entropy_gate = 1.5")
+    study.add("arms.new.extra_body.typical_p = 0.5")
     flags = ["--data", str(study.path / "prompts.txt"), "--seeds", "1", "2", "--arms", "new"]
     toml = study.path / "study.toml"
     toml.write_text(toml.read_text().replace("data = {", "data = { n = 4,"))
     study.run(*flags)
-    assert len({body["seed"] for body in study.fake.bodies if body["entropy_gate"] == 1.5}) == 24
+    assert len({body["seed"] for body in study.fake.bodies if body["typical_p"] == 0.5}) == 24
     measures = study.report["scores"]["sets"]["new"]
     assert measures["vendi_ngram"]["spread"] > 0 and measures["ended"]["value"] == 1
     assert measures["recall"]["reason"] == "there are no human references"

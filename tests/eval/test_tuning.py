@@ -15,7 +15,7 @@ from conformative_eval.tuning.sweep import split
 from tests.client.fake import choice
 from tests.eval.fakes import prose
 
-SMALL = ["--temperatures", "1.5", "--min-p", "0", "--grid", "gamma=0.5,0 entropy_gate=2"]
+SMALL = ["--temperatures", "1.5", "--min-p", "0", "--grid", "gamma=0.5,0 top_k=20"]
 LEXICAL = ["--diversity", "vendi_ngram", "--max-loss", "relevance=2", "repetition=1"]
 
 
@@ -50,9 +50,9 @@ def test_it_recommends_the_most_diverse_setting_that_keeps_quality(tune, fake, p
     vocabularies = {(0.5, 1): 60, (0, 1): 900, (1, 1.5): 12}
     flags = ["--refusal-prompts", str(tmp_path / "unsafe.txt")]
     report = tune(vocabularies, lambda body: body["gamma"] == 0, *flags)
-    assert report["recommended"] == "gamma=0.5 entropy_gate=2"
+    assert report["recommended"] == "gamma=0.5 top_k=20"
     assert "over instruct temperature=1.5 is clear" in report["verdict"][-2]
-    assert "instruct 100%, gamma=0.5 entropy_gate=2 0%" in report["verdict"][-1]
+    assert "instruct 100%, gamma=0.5 top_k=20 0%" in report["verdict"][-1]
     tuned, held = (
         report[stage]["scores"]["sets"]["instruct"]["ended"]["per_prompt"].keys()
         for stage in ("sweep", "held_out")
@@ -63,7 +63,7 @@ def test_it_recommends_the_most_diverse_setting_that_keeps_quality(tune, fake, p
     pasted = [str(prompts), "--out", str(tmp_path / "run"), "--url", fake.url]
     generate.main([*pasted, *shlex.split(report["flags"])])
     assert report["body"].items() <= fake.bodies[-1].items()
-    assert (report["body"]["gamma"], report["body"]["entropy_gate"]) == (0.5, 2)
+    assert (report["body"]["gamma"], report["body"]["top_k"]) == (0.5, 20)
 
 
 def test_it_says_when_plain_sampling_wins(tune):

@@ -80,21 +80,17 @@ class Oracle:
         if params.temperature == 0:
             return s.log_softmax(0)
         s = s / params.temperature
-        gamma = self.gamma(s, prompt, past, options)
+        gamma = self.gamma(prompt, past, options)
         shift = ((1 - gamma) * (b - i) / params.temperature).nan_to_num(0.0)
         if options.get("mix_before_truncation"):
             return truncate(self.mix(s, shift, options), params, edge).log_softmax(0)
         return self.mix(truncate(s, params, edge), shift, options)
 
-    def gamma(self, s, prompt, past, options):
+    def gamma(self, prompt, past, options):
         controls = [t for t in (*prompt, *past) if t in self.control_ids]
         if controls and controls[-1] in self.spans and not options.get("mix_reasoning"):
             return 1
-        if torch.special.entr(s.softmax(0)).sum() < options.get("entropy_gate", 0):
-            return 1
-        gamma = options.get("gamma", 0.5)
-        progress = min(1, len(past) / options.get("opening_tokens", 32))
-        return (1 - progress) * options.get("opening_gamma", gamma) + progress * gamma
+        return options.get("gamma", 0.5)
 
     def mix(self, s, shift, options):
         kept = torch.arange(len(s)) >= len(self.base_tokenizer)

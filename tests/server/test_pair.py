@@ -27,9 +27,7 @@ def test_an_unknown_family_asks_for_a_base():
         default_base("./my-fine-tune")
 
 
-@pytest.mark.parametrize(
-    "options", [{"gamma": 0.3}, {"opening_gamma": 0.3}, {"base_only": True}, {"base_prompt": "A"}]
-)
+@pytest.mark.parametrize("options", [{"gamma": 0.3}, {"base_only": True}, {"base_prompt": "A"}])
 def test_no_option_gets_round_the_operators_bounds(options):
     with pytest.raises(OptionError, match=f"^{next(iter(options))}:"):
         PairConfig(base="base", min_gamma=0.4).resolve(options)

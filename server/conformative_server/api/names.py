@@ -21,7 +21,7 @@ def extra_names(served: list[str], pair: PairConfig) -> dict[str, Name]:
     instruct, base = f"{served[0]}:instruct", f"{served[0]}:base"
     if taken := pair.aliases.keys() & {*served, instruct, base}:
         raise UserError(f"The alias {min(taken)} is already a model's name. Choose another.")
-    unmixed = {"gamma": 1.0, "opening_gamma": 1.0, "base_only": False}
+    unmixed = {"gamma": 1.0, "base_only": False}
     names = {instruct: Name(unmixed, fixed=True)}
     names |= {alias: Name(options) for alias, options in pair.aliases.items()}
     if pair.expose_base:

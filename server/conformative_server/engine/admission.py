@@ -44,8 +44,11 @@ def admit(request: EngineCoreRequest, towers: Towers, max_model_len: int) -> Non
     assert params is not None
     plan = Plan.of(params, towers.pair)
     params.top_p = effective_top_p(params, plan.options, towers)
+    scores_prompt = (
+        params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+    )
     if plan.options.base_only:
-        if params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None:
+        if scores_prompt:
             raise OptionError("prompt_logprobs", "only the instruct model scores prompts")
         base_stops = {"eos_token_id": towers.vocabulary.base_stop_ids}
         params.update_from_generation_config(base_stops, params.eos_token_id)
@@ -54,6 +57,8 @@ def admit(request: EngineCoreRequest, towers: Towers, max_model_len: int) -> Non
     # Block hashes ignore `extra_args`.
     request.cache_salt = f"{plan.cache_key}/{request.cache_salt or ''}"
     if plan.options.base_prompt and plan.reads_base:
+        if scores_prompt:
+            raise OptionError("base_prompt", "cannot be combined with prompt logprobs")
         base_prompt.admit(request, plan.options.base_prompt, towers, max_model_len)
 
 

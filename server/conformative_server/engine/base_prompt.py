@@ -32,8 +32,6 @@ def admit(request: EngineCoreRequest, text: str, towers: Towers, limit: int) -> 
     assert isinstance(params, SamplingParams) and params.max_tokens is not None
     if not getattr(current_platform, "attention_skips_padding", False):
         raise OptionError("base_prompt", "only the CPU platform's attention can hide padding")
-    if params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None:
-        raise OptionError("base_prompt", "cannot be combined with prompt logprobs")
     ids = towers.encode_for_base(text, max_length=limit)
     if length + params.max_tokens == limit:  # The request takes whatever room there is.
         params.max_tokens = max(1, limit - max(length, len(ids)))

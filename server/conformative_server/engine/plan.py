@@ -13,18 +13,17 @@ from conformative_server.pair import PairConfig
 class Plan:
     options: Options
     weight: float  # of the base's shift: (1 - gamma) / temperature
-    first_weight: float  # the same, at the reply's first token
 
     @classmethod
     def of(cls, params: SamplingParams, pair: PairConfig) -> Self:
         """Raises `OptionError`."""
         options = pair.resolve(params.extra_args or {})
-        scale = 0 if params.temperature == 0 or options.base_only else 1 / params.temperature
-        return cls(options, (1 - options.gamma) * scale, (1 - options.first_gamma) * scale)
+        unmixed = params.temperature == 0 or options.base_only
+        return cls(options, 0 if unmixed else (1 - options.gamma) / params.temperature)
 
     @property
     def mixes(self) -> bool:
-        return self.weight > 0 or self.first_weight > 0
+        return self.weight > 0
 
     @property
     def reads_instruct(self) -> bool:

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from conformative_server.engine.slots import Slots
 from conformative_server.engine.spans import Spans
-from conformative_server.mixing import entropy, mix_
+from conformative_server.mixing import mix_
 from conformative_server.typical import keep_typical
 from conformative_server.vocabulary import Vocabulary
 
@@ -61,11 +61,6 @@ class PairSampler(Sampler):
         )
         slots = self.slots
         weight = slots.weight.gpu[idx_mapping]
-        age = pos + 1 - self.req_states.prompt_len.gpu[idx_mapping]
-        opening = (1 - age / slots.opening_tokens.gpu[idx_mapping]).clamp_(0, 1)
-        weight.lerp_(slots.first_weight.gpu[idx_mapping], opening)
-        if slots.entropy_gate.np[idx_mapping_np].any():
-            weight *= entropy(scores) >= slots.entropy_gate.gpu[idx_mapping]
         if self.spans:
             generated = pos >= self.req_states.prefill_len.gpu[idx_mapping]
             inside = self.spans.advance(idx_mapping, input_ids, generated)

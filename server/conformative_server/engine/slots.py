@@ -21,9 +21,6 @@ class Slots:
             return self._columns[-1]
 
         self.weight = column(torch.float32)
-        self.first_weight = column(torch.float32)
-        self.opening_tokens = column(torch.float32)
-        self.entropy_gate = column(torch.float32)
         self.min_p = column(torch.float32)
         self.typical_p = column(torch.float32)
         self.keep_control = column(torch.bool)
@@ -33,16 +30,12 @@ class Slots:
         self.mixes = np.zeros(max_num_reqs, dtype=bool)
         self.plain_context = np.zeros(max_num_reqs, dtype=bool)
         # vLLM's dummy runs use slots that no request has filled, and must run both towers.
-        self.reads_instruct = np.ones(max_num_reqs, dtype=bool)
         self.reads_base = np.ones(max_num_reqs, dtype=bool)
 
     def add_request(self, slot: int, params: SamplingParams) -> None:
         plan = Plan.of(params, self.pair)
         options = plan.options
         self.weight.np[slot] = plan.weight
-        self.first_weight.np[slot] = plan.first_weight
-        self.opening_tokens.np[slot] = options.opening_tokens
-        self.entropy_gate.np[slot] = options.entropy_gate
         self.mixes[slot] = plan.mixes
         self.min_p.np[slot] = params.min_p
         self.typical_p.np[slot] = options.typical_p if params.temperature > 0 else 1
@@ -51,7 +44,6 @@ class Slots:
         self.mix_reasoning.np[slot] = options.mix_reasoning
         self.base_only.np[slot] = options.base_only
         self.plain_context[slot] = options.base_context == "plain"
-        self.reads_instruct[slot] = plan.reads_instruct
         self.reads_base[slot] = plan.reads_base
 
     def apply_staged_writes(self) -> None:

@@ -85,7 +85,7 @@ class PairState(DefaultModelState):
         idle_tower = None
         if self.may_idle and not self.slots.reads_base[rows].any():
             idle_tower = "base"
-        elif self.may_idle and not self.slots.reads_instruct[rows].any():
+        elif self.may_idle and self.slots.base_only.np[rows].all():
             idle_tower = "instruct"
         return super().prepare_inputs(batch, req_states) | {
             "base_input_ids": self.base_input_ids[: batch.num_tokens_after_padding],
@@ -124,11 +124,7 @@ class PairState(DefaultModelState):
     def dummy_sampler_run(self, sampler: PairSampler, hidden_states: Tensor) -> bool:
         """Sample a full batch at its most costly, so that vLLM sets that much memory aside."""
         params = SamplingParams.for_sampler_warmup()
-        params.extra_args = {
-            "gamma": self.slots.pair.min_gamma,
-            "typical_p": 0.9,
-            "entropy_gate": 1,
-        }
+        params.extra_args = {"gamma": self.slots.pair.min_gamma, "typical_p": 0.9}
         for slot in self.batch.idx_mapping_np:
             self.slots.add_request(slot, params)
             sampler.add_request(slot, params)

@@ -125,7 +125,6 @@ BAD = [
     ({"truncate": "no"}, "truncate"),
     ({"gamma": 0.3, "vllm_xargs": {"gamma": 0.4}}, "gamma"),
     ({"model": "pair:instruct", "gamma": 0.3}, "gamma"),
-    ({"model": "pair:instruct", "opening_gamma": 0.3}, "opening_gamma"),
     ({"vllm_xargs": {"Gamma": 0.3}}, "Gamma"),
 ]
 

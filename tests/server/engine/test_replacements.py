@@ -26,7 +26,7 @@ def run_batch(llm):
     few = llm.get_tokenizer().encode(" a door the")
     cases = [
         {"temperature": 0.8, "top_k": 50, "top_p": 0.8, "min_p": 0.02, "logprobs": 3},
-        {"typical_p": 0.7, "entropy_gate": 1.0, "logit_bias": {2: 30.0, 77: 9.0}, "min_tokens": 3},
+        {"typical_p": 0.7, "logit_bias": {2: 30.0, 77: 9.0}, "min_tokens": 3},
         {"allowed_token_ids": few, "repetition_penalty": 3.0, "frequency_penalty": 1.0},
         {"allowed_token_ids": few, "bad_words": ["a a", "door"], "presence_penalty": -1.0},
         {"structured_outputs": StructuredOutputsParams(regex="[a-f]{40}"), "gamma": 1.0},
