@@ -48,12 +48,10 @@ def check_prompt(prompt: Prompt, settings: Settings) -> None:
 
 def resolve(settings: Settings, model: ServedModel) -> Settings:
     """Pin what was left to the server, so that it is sent with each request and recorded."""
-    gamma = settings.gamma
-    if model.conformative is None:
-        gamma = 1.0 if gamma is None else gamma
-    elif gamma is None:
-        gamma = model.conformative.get("settings", {}).get("gamma")
-    return settings.model_copy(update={"model": model.id, "gamma": gamma})
+    implied = (model.conformative or {}).get("settings", {})
+    unset = [name for name in ("gamma", "temperature") if getattr(settings, name) is None]
+    pinned = {name: implied.get(name, 1.0) for name in unset}
+    return settings.model_copy(update={"model": model.id, **pinned})
 
 
 def build_request(prompt: Prompt, settings: Settings) -> tuple[str, dict[str, Any]]:

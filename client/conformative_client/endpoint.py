@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import httpx
@@ -57,7 +58,7 @@ class Endpoint:
 
     async def find_model(self, name: str | None, notify: Callable[[str], None]) -> ServedModel:
         """The model called `name`, or the server's own. Every failure is a `UserError`."""
-        deadline = time.monotonic() + self._server.wait_s
+        deadline, notify_once = time.monotonic() + self._server.wait_s, cache(notify)
         async with self.connect() as client:
             while True:
                 try:
@@ -70,7 +71,7 @@ class Endpoint:
                             f"{self.name}: {error}. Check --url, or use --wait if the server "
                             "is still starting."
                         ) from None
-                    notify(f"waiting for {self.name} ({error})")
+                    notify_once(f"waiting for {self.name} ({error})")
                 await asyncio.sleep(_POLL_S)
 
     async def confirm_model(self, client: httpx.AsyncClient, model: ServedModel) -> None:

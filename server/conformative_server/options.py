@@ -9,6 +9,9 @@ Switch = Annotated[bool, BeforeValidator(lambda v: bool(v) if v in (0, 1) else v
 Gamma = Annotated[float, Field(ge=0, le=1)]
 Mass = Annotated[float, Field(gt=0, le=1)]
 
+# The model name NAME:diverse. docs/method.md says how it was chosen.
+DIVERSE = {"gamma": 0.3, "temperature": 0.95, "presence_penalty": 0.5}
+
 
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)

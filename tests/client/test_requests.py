@@ -32,6 +32,14 @@ def test_a_model_name_keeps_its_own_gamma(sample, fake):
     assert fake.bodies[0]["gamma"] == 1
 
 
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [({}, 1), ({"model": "pair:diverse"}, 0.9), ({"model": "pair:diverse", "temperature": 0}, 0)],
+)
+def test_a_model_name_keeps_its_own_temperature(sample, fake, given, sent):
+    assert sample(**given).manifest.settings.temperature == fake.bodies[0]["temperature"] == sent
+
+
 def test_a_line_holds_the_sample_and_the_inputs_columns(sample, fake, out):
     sample([Prompt("Rain", "r", "It", columns={"genre": "noir", "Text": "human"})])
     assert json.loads((out / "samples.jsonl").read_text()) == {

@@ -179,6 +179,12 @@ def test_it_starts_one_server_and_stops_it(study, monkeypatch):
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid), 0)
 
+    study.add('arms.int8.serve = ["--base-quantization", "int8"]')
+    with pytest.raises(UserError, match="int8 needs a server of its own"):
+        study.run()
+    study.run("--only", "generate", own_server=True)
+    assert "1024 --base-quantization int8 --host" in (study.out / "server.log").read_text()
+
     monkeypatch.setattr(servers, "SERVE", (sys.executable, "-c", "exit('no such model')"))
     with pytest.raises(UserError, match="did not start: no such model"):
         study.run("--seeds", "5", own_server=True)

@@ -33,6 +33,13 @@ def test_no_option_gets_round_the_operators_bounds(options):
         PairConfig(base="base", min_gamma=0.4).resolve(options)
 
 
+def test_the_diverse_name_is_listed_only_where_its_gamma_is_allowed():
+    from conformative_server.api.names import extra_names
+
+    assert "m:diverse" in extra_names(["m"], PairConfig(base="base", min_gamma=0.3))
+    assert "m:diverse" not in extra_names(["m"], PairConfig(base="base", min_gamma=0.4))
+
+
 @pytest.mark.parametrize("version", ["0.35.2", "0.37.0"])
 def test_another_vllm_is_refused_with_the_supported_range(monkeypatch, version):
     monkeypatch.setattr(compatibility.metadata, "version", lambda name: version)

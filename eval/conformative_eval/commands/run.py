@@ -34,6 +34,7 @@ def main(argv: list[str]) -> int:
     add("study", metavar="STUDY", help="a TOML file or a preset")
     add("--out", type=Path, required=True, metavar="DIR", help="for the samples and the report")
     add("--data", metavar="FILE", help="the prompts, or a corpus from `conformative dataset`")
+    add("-n", type=int, help="samples for each row of the data (default: the study's)")
     add("--arms", type=names, metavar="A,B", help="only these (default: all)")
     add("--seeds", type=int, nargs="+", metavar="SEED", help="repeat each arm with these")
     add("--only", choices=["generate", "score"], help="stop after generating, or do not generate")
@@ -68,8 +69,7 @@ def main(argv: list[str]) -> int:
 
 def _study(args: argparse.Namespace) -> Study:
     given: dict[str, Any] = {"scoring": scoring_given(args)}
-    if args.data:
-        given["data"] = {"path": args.data}
+    given["data"] = {k: v for k, v in {"path": args.data, "n": args.n}.items() if v is not None}
     if args.seeds:
         given["seeds"] = args.seeds
     study = load_study(args.study, given)

@@ -6,10 +6,10 @@ from urllib.parse import quote
 
 from conformative import UserError
 from conformative_client import IncompleteRun, Prompt, Run, ServedModel, Server, generate
-from conformative_client.bodies import build_request, check_settings
+from conformative_client.bodies import build_request, check_settings, resolve
 from conformative_client.prompts import input_hash
 from conformative_client.run import MANIFEST
-from conformative_eval.study.servers import other_checkpoint, say, served_model, serving
+from conformative_eval.study.servers import SUFFIXES, other_checkpoint, say, served_model, serving
 from conformative_eval.study.spec import Pair, Study
 from conformative_eval.texts import Text, read_texts, run_texts
 
@@ -40,6 +40,11 @@ class Arms:
             for seed in self.study.seeds:
                 if len(self._stored(name, seed)) < self._num_samples:
                     todo.setdefault(self.study.pair_of(name), []).append((name, seed))
+        flagged = [
+            name for runs in todo.values() for name, _ in runs if self.study.arms[name].serve
+        ]
+        if flagged and "url" in server.model_fields_set:
+            raise UserError(f"arm {flagged[0]} needs a server of its own. Leave out --url or it.")
         problems = []
         for pair, runs in todo.items():
             with serving(pair, server, self._out / "server.log") as ready:
@@ -77,11 +82,10 @@ class Arms:
         if not (run.path / MANIFEST).exists() or not (texts := run_texts(run, self.study.data.n)):
             return []
         stored, wanted = run.manifest, self.study.settings_of(name, seed)
-        resolved = {
-            "model": stored.model.id if _plays(stored.model, wanted.model) else wanted.model,
-            "gamma": stored.settings.gamma if wanted.gamma is None else wanted.gamma,
-        }
-        now = {"settings": wanted.model_copy(update=resolved), "input_sha256": self._input_sha256}
+        resolved = resolve(wanted, stored.model)
+        if not _plays(stored.model, wanted.model):
+            resolved = resolved.model_copy(update={"model": wanted.model})
+        now = {"settings": resolved, "input_sha256": self._input_sha256}
         changes = stored.differences(stored.model_copy(update=now))
         if problem := "; ".join(changes) or other_checkpoint(
             self.study.pair_of(name), stored.model
@@ -97,4 +101,4 @@ def _plays(model: ServedModel, role: str | None) -> bool:
     if model.conformative is None:
         return role in (None, "pair", "instruct")
     suffix = model.id.rpartition(":")[2]
-    return (role or "pair") == (suffix if suffix in ("instruct", "base") else "pair")
+    return (role or "pair") == (suffix if suffix in SUFFIXES else "pair")

@@ -17,6 +17,7 @@ from conformative_client.endpoint import Endpoint
 from conformative_eval.study.spec import Pair
 
 SERVE = (sys.executable, "-m", "conformative", "serve")
+SUFFIXES = ("instruct", "diverse", "base")  # of the pair's other names
 _STOP_S = 30
 
 
@@ -56,7 +57,7 @@ def serving(pair: Pair, server: Server, log: Path) -> Iterator[Server]:
 def served_model(server: Server, role: str | None) -> ServedModel:
     """The model for an arm's `model`, which is a role in the pair or a name."""
     endpoint = Endpoint(server)
-    if role not in (None, "pair", "instruct", "base"):
+    if role not in (None, "pair", *SUFFIXES):
         return asyncio.run(endpoint.find_model(role, say))
     model = asyncio.run(endpoint.find_model(None, say))
     if role in (None, "pair") or (role == "instruct" and model.conformative is None):
@@ -64,9 +65,10 @@ def served_model(server: Server, role: str | None) -> ServedModel:
     try:
         return asyncio.run(endpoint.find_model(f"{model.id}:{role}", say))
     except UserError:
+        flag = "with --expose-base" if role == "base" else "without --min-gamma"
         raise UserError(
-            f"{endpoint.name} does not list {model.id}:{role}. Use `conformative serve "
-            "--expose-base`, or leave that arm out with --arms."
+            f"{endpoint.name} does not list {model.id}:{role}. Use `conformative serve` {flag}, "
+            "or leave that arm out with --arms."
         ) from None
 
 

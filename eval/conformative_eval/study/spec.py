@@ -28,12 +28,13 @@ class Pair(Table):
 class Arm(Table):
     """Any other key is a field of the client's `Settings`, and beats `[sampling]`.
 
-    `model` is "pair" (the default), "instruct", "base", or a name that the server lists.
+    `model` is "pair" (the default), "instruct", "diverse", "base", or a listed name.
     """
 
     file: str | None = None  # texts made elsewhere: a table or a run folder
     instruct: str | None = None  # another checkpoint than the study's
     base: str | None = None
+    serve: tuple[str, ...] = ()  # arguments of `conformative serve`, after the study's
     sampling: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="before")
@@ -93,7 +94,7 @@ class Study(Table):
                 raise ValueError(f'there is no arm "{name}" (there are: {", ".join(self.arms)})')
         for name, arm in self.arms.items():
             keys = self.sampling | arm.sampling
-            if arm.file and (arm.sampling or arm.instruct or arm.base):
+            if arm.file and (arm.sampling or arm.instruct or arm.base or arm.serve):
                 raise ValueError(f"arms.{name}: an arm with a file takes no other key")
             if "seed" in keys:
                 raise ValueError("seeds are set for the whole study, as in seeds = [0, 1]")
@@ -112,9 +113,8 @@ class Study(Table):
         return Settings(**merged(self.sampling, self.arms[arm].sampling), seed=seed)
 
     def pair_of(self, arm: str) -> Pair:
-        return self.pair.model_copy(
-            update=self.arms[arm].model_dump(include={"instruct", "base"}, exclude_none=True)
-        )
+        own = self.arms[arm].model_dump(include={"instruct", "base"}, exclude_none=True)
+        return self.pair.model_copy(update=own | {"serve": self.pair.serve + self.arms[arm].serve})
 
 
 def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

@@ -24,12 +24,15 @@ def extend(models: Any, names: Mapping[str, Name], towers: Towers) -> None:
         "base": towers.pair.base,
         "base_revision": _commit(towers.base),
     }
+    quantization = {"instruct": towers.instruct.quantization, "base": towers.base.quantization}
+    checkpoints |= {f"{name}_quantization": kind for name, kind in quantization.items() if kind}
 
     async def list_with_settings() -> Any:
         cards = await list_models()
         for card in cards.data:
-            options = towers.pair.resolve(names[card.id].options if card.id in names else {})
-            card.conformative = {**checkpoints, "settings": options.model_dump(exclude_none=True)}
+            name = names.get(card.id, Name({}))
+            options = towers.pair.resolve(name.settings).model_dump(exclude_none=True)
+            card.conformative = {**checkpoints, "settings": options | name.sampling}
         return cards
 
     models.show_available_models = list_with_settings

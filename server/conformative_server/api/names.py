@@ -6,39 +6,43 @@ from difflib import get_close_matches
 from typing import Any
 
 from conformative import UserError
-from conformative_server.options import OptionError, Options
+from conformative_server.options import DIVERSE, OptionError, Options
 from conformative_server.pair import PairConfig
 
 
 @dataclass(frozen=True)
 class Name:
-    options: Mapping[str, Any]
-    fixed: bool = False  # whether a request that contradicts `options` is refused
+    settings: Mapping[str, Any]
+    fixed: bool = False  # whether a request that contradicts `settings` is refused
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The settings that are standard fields of a request, and not our options."""
+        return {k: v for k, v in self.settings.items() if k not in Options.model_fields}
 
 
 def extra_names(served: list[str], pair: PairConfig) -> dict[str, Name]:
     """The names to list after those in `served`. Raises `UserError` if an alias takes one."""
-    instruct, base = f"{served[0]}:instruct", f"{served[0]}:base"
-    if taken := pair.aliases.keys() & {*served, instruct, base}:
+    instruct, diverse, base = (f"{served[0]}:{role}" for role in ("instruct", "diverse", "base"))
+    if taken := pair.aliases.keys() & {*served, instruct, diverse, base}:
         raise UserError(f"The alias {min(taken)} is already a model's name. Choose another.")
-    unmixed = {"gamma": 1.0, "base_only": False}
-    names = {instruct: Name(unmixed, fixed=True)}
+    names = {instruct: Name({"gamma": 1.0, "base_only": False}, fixed=True)}
     names |= {alias: Name(options) for alias, options in pair.aliases.items()}
+    if pair.min_gamma <= DIVERSE["gamma"]:
+        names[diverse] = Name(DIVERSE)
     if pair.expose_base:
         names[base] = Name({"base_only": True}, fixed=True)
     return names
 
 
-def requested_options(body: Mapping[str, Any], name: Name | None) -> dict[str, Any]:
+def requested_options(body: Mapping[str, Any], name: Name) -> dict[str, Any]:
     """The options that a request sets, not yet validated. Raises `OptionError` on a conflict."""
     nested, top_level = _ours(body.get("vllm_xargs") or {}), _ours(body)
     _agree(top_level, nested, "vllm_xargs")
     requested = nested | top_level
-    if name is None:
-        return requested
     if name.fixed:
-        _agree(requested, name.options, "the model's name")
-    return _ours(name.options) | requested
+        _agree(requested, name.settings, "the model's name")
+    return _ours(name.settings) | requested
 
 
 def refuse_misspellings(unknown: Iterable[str]) -> None:

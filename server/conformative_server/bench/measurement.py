@@ -14,7 +14,7 @@ import torch
 
 from conformative import UserError
 from conformative_server.bench.systems import System
-from conformative_server.bench.workload import Job
+from conformative_server.bench.workload import PACE_STEPS, Job
 
 _MEMORY_INTERVAL_S = 0.25
 
@@ -29,6 +29,7 @@ class Run:
     gap_p50_s: float
     gap_p99_s: float
     peak_bytes: int
+    projected: bool = False  # Steps slow down as the context grows, so its speed is an upper bound.
 
     @property
     def tokens_per_s(self) -> float:
@@ -96,18 +97,22 @@ class Contest:
             finally:
                 done.set()
         num_tokens = sum(len(reply.token_ids) for reply in replies)
-        if num_tokens != (due := len(job.prompts) * (1 + len(job.follow_ups)) * job.new_tokens):
+        due = len(job.prompts) * (1 + len(job.follow_ups)) * job.new_tokens
+        gaps_s = np.concatenate([np.diff(reply.arrivals_s) for reply in replies])
+        if projected := num_tokens < due and system.may_stop_early:
+            elapsed_s += (due - num_tokens) / len(job.prompts) * median(gaps_s[-PACE_STEPS:])
+        elif num_tokens != due:
             raise UserError(f"In {cell}, {system.name} made {num_tokens} tokens instead of {due}.")
-        gaps_s = np.diff([reply.arrivals_s for reply in replies])
         return Run(
             cell=cell,
             system=system.name,
-            num_tokens=num_tokens,
+            num_tokens=due,
             elapsed_s=elapsed_s,
             first_token_s=median(reply.arrivals_s[0] for reply in replies),
             gap_p50_s=float(np.percentile(gaps_s, 50)),
             gap_p99_s=float(np.percentile(gaps_s, 99)),
             peak_bytes=peak_bytes.result(),
+            projected=projected,
         )
 
 

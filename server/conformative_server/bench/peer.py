@@ -5,6 +5,7 @@ the last position's logits. As a program, it answers each line of JSON with anot
 """
 
 import json
+import math
 import sys
 import time
 from dataclasses import asdict
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, TopPLogitsWarper
 
-from conformative_server.bench.workload import TOP_P, Job, Reply, shared_length
+from conformative_server.bench.workload import PACE_STEPS, TOP_P, Job, Reply, shared_length
 from conformative_server.mixing import base_shift, mix_
 from conformative_server.vocabulary import Vocabulary
 
@@ -42,8 +43,10 @@ class TransformersPair:
         self.truncate = TopPLogitsWarper(TOP_P)
 
     @torch.inference_mode()
-    def run(self, job: Job) -> list[Reply]:
+    def run(self, job: Job, limit_s: float = math.inf) -> list[Reply]:
+        """After `limit_s` it stops, as soon as it has made enough tokens to show its pace."""
         sent_s = time.perf_counter()
+        deadline_s = sent_s + limit_s
         num_reqs = len(job.prompts)
         caches = [DynamicCache(config=model.config) for model in self.models]
         unread = torch.tensor(job.prompts, device=self.device)
@@ -61,7 +64,11 @@ class TransformersPair:
                 unread = self._probabilities(instruct, base, job.gamma).multinomial(1)
                 steps.append(unread.flatten().tolist())
                 arrivals_s.append(time.perf_counter() - sent_s)
+                if len(steps) > PACE_STEPS and time.perf_counter() > deadline_s:
+                    break
             replies += [Reply(list(ids), arrivals_s) for ids in zip(*steps, strict=True)]
+            if len(steps) < job.new_tokens:
+                break
             sent_s = time.perf_counter()
             unread = torch.cat([unread, unread.new_tensor([follow_up] * num_reqs)], dim=1)
         return replies
@@ -85,8 +92,9 @@ class TransformersPair:
 
 if __name__ == "__main__":
     answers, sys.stdout = sys.stdout, sys.stderr
-    pair = TransformersPair(*sys.argv[1:])
+    *settings, limit_s = sys.argv[1:]
+    pair = TransformersPair(*settings)
     print("ready", file=answers, flush=True)
     for line in sys.stdin:
-        replies = pair.run(Job(**json.loads(line)))
+        replies = pair.run(Job(**json.loads(line)), float(limit_s))
         print(json.dumps([asdict(reply) for reply in replies]), file=answers, flush=True)

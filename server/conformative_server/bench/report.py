@@ -42,7 +42,8 @@ class Report:
                 f"{roofline.bytes_per_s / 1e9:,.0f} GB/s.",
                 markdown([self._row(runs) for runs in measured]),
                 "Medians over the runs, with the range in brackets. The roofline is the most "
-                "tokens/s that this device allows the unquantised pair.",
+                "tokens/s that this device allows the unquantised pair. A bound (<, >) means that "
+                "Transformers reached --limit, and is credited with its last pace for the rest.",
                 markdown(starts),
             ]
         )
@@ -53,12 +54,14 @@ class Report:
         spread = f" ({min(speeds):.1f}-{max(speeds):.1f})" if len(runs) > 1 else ""
         ours = [run.tokens_per_s for run in self.contest.runs_of(cell, "pair")]
         is_peer = system != "pair"
+        at_most, at_least = "<>" if any(run.projected for run in runs) else ("", "")
+        lead = f"{at_least}{median(ours) / median(speeds):.2f}x" if ours and is_peer else ""
         return {
             "Cell": cell,
             "System": system,
             "Runs": str(len(runs)),
-            "Tokens/s": f"{median(speeds):.1f}{spread}",
-            "Pair / this": f"{median(ours) / median(speeds):.2f}x" if ours and is_peer else "",
+            "Tokens/s": f"{at_most}{median(speeds):.1f}{spread}",
+            "Pair / this": lead,
             "Roofline": "" if is_peer else f"{self.limits[cell]:.0f}",
             "First token, ms": f"{1000 * median(run.first_token_s for run in runs):.0f}",
             "Gap p50, ms": f"{1000 * median(run.gap_p50_s for run in runs):.1f}",

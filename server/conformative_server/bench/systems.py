@@ -29,6 +29,7 @@ _LOG_LINES = 30
 
 class System(ABC):
     unset: tuple[str, ...] = ("VLLM_API_KEY",)  # variables that it must not inherit
+    may_stop_early = False
 
     def __init__(self, name: str, command: list[str]) -> None:
         self.name, self.command = name, command
@@ -119,6 +120,7 @@ class Loop(System):
     """The program in `peer`. It pays for no HTTP and turns no tokens into text."""
 
     unset = tuple(CPU_RUNTIME)  # They suit our kernels. It gets torch's own defaults.
+    may_stop_early = True
 
     def run(self, job: Job) -> list[Reply]:
         print(json.dumps(asdict(job)), file=self._process.stdin, flush=True)

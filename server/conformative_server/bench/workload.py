@@ -11,6 +11,7 @@ TOP_P = 0.95
 INCIPIT_TOKENS = 20
 LONG_PROMPT_TOKENS = 2000
 CHAT_TURNS = 3
+PACE_STEPS = 5  # a run that stops early is projected at the median pace of its last so many
 
 _TASK = (
     "Writing prompt: The last lighthouse keeper on the coast gets a letter, dated forty years from "

@@ -74,6 +74,7 @@ def systems(args: argparse.Namespace, device: str) -> list[System]:
     # The pair ignores a checkpoint's own top-k and penalties, so its peer must too.
     single = [*python, "vllm.entrypoints.cli.main", *serve, "--generation-config", "vllm"]
     loop = [*python, "conformative_server.bench.peer", args.instruct, args.base, args.dtype, device]
+    loop.append(str(args.limit_s))
     every = [
         Loop("transformers", loop),
         Server("single", single, mixed=False),
@@ -112,6 +113,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
         default=20.0,
         metavar="SECONDS",
         help="a system stops repeating a cell after this long on it (default: %(default)g)",
+    )
+    add(
+        "--limit",
+        dest="limit_s",
+        type=float,
+        default=120.0,
+        metavar="SECONDS",
+        help="Transformers stops a run after this long, and gets a bound (default: %(default)g)",
     )
     add("--json", type=Path, metavar="FILE", help="write every run here too")
     end = argv.index("--") if "--" in argv else len(argv)

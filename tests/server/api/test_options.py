@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from conformative_server.options import Options
+from conformative_server.options import DIVERSE, Options
 from tests.server.api.pair import CREATIVE, ROUTES, STORY
 from tests.server.tiny import BASE, INSTRUCT
 
@@ -45,6 +45,8 @@ BIAS = {"504": 3.0, "6403": -2.0}
         ({"model": "creative"}, {"gamma": CREATIVE["gamma"]}),
         ({"model": "creative", "gamma": 0.7}, {"gamma": 0.7}),
         ({"model": "pair:instruct"}, {"gamma": 1}),
+        ({"model": "pair:diverse"}, {"gamma": 0.3, "temperature": 0.95}),
+        ({"model": "pair:diverse", "temperature": 1.2}, {"gamma": 0.3, "temperature": 1.2}),
         ({"model": "pair:base"}, {"gamma": 1, "judge": BASE}),
         ({"top_p": 1}, {"gamma": 0.5, "top_p": 0.95}),
         ({"truncate": False}, {"gamma": 0.5, "top_p": 2}),
@@ -90,8 +92,9 @@ def test_metrics_count_requests_by_mode_and_gamma(server, path):
 
 def test_models_lists_the_pair_first_and_what_each_name_implies(client):
     cards = {card.id: card.conformative for card in client.models.list()}
-    assert list(cards) == ["pair", "pair:instruct", "creative", "pair:base"]
+    assert list(cards) == ["pair", "pair:instruct", "creative", "pair:diverse", "pair:base"]
     assert [card["settings"]["gamma"] for card in cards.values()][:3] == [0.5, 1, 0.3]
+    assert DIVERSE.items() <= cards["pair:diverse"]["settings"].items()
     assert cards["pair:base"]["settings"]["base_only"]
     assert (cards["pair"]["instruct"], cards["pair"]["base"]) == (INSTRUCT, BASE)
     assert len(cards["pair"]["instruct_revision"]) == len(cards["pair"]["base_revision"]) == 40
@@ -102,6 +105,7 @@ def test_models_lists_the_pair_first_and_what_each_name_implies(client):
     [
         ({}, {"mode": "mixed", "gamma": 0.5, "top_p": 0.95, "temperature": 1}),
         ({"model": "creative"}, CREATIVE),
+        ({"model": "pair:diverse"}, DIVERSE),
         ({"top_k": 5, "gamma": None}, {"gamma": 0.5, "top_k": 5, "top_p": 1}),
         ({"temperature": 0}, {"mode": "instruct"}),
         ({"vllm_xargs": {"truncate": False}}, {"truncate": False, "top_p": 1}),
@@ -115,6 +119,18 @@ def test_replies_show_the_settings_that_took_effect(client, fields, expected):
     assert expected.items() <= reply.conformative.items()
     assert chunks[0].conformative == reply.conformative
     assert {reply.model} == {chunk.model for chunk in chunks} == {fields.get("model", "pair")}
+
+
+def test_the_diverse_name_penalises_a_repeated_token(client):
+    def second_logprobs(**fields):
+        forced = {"allowed_token_ids": [504, 6403], "logit_bias": {"504": 1.0}, "truncate": False}
+        request = {"prompt": PROMPT, "max_tokens": 2, "logprobs": 2, "seed": 0}
+        reply = client.completions.create(**request, **fields, extra_body=forced | {"gamma": 0.3})
+        tokens, top = reply.choices[0].logprobs.tokens, reply.choices[0].logprobs.top_logprobs[1]
+        return 2 * top[tokens[0]] - sum(top.values())  # the log-odds of the first token again
+
+    drop = second_logprobs(model="pair", temperature=0.95) - second_logprobs(model="pair:diverse")
+    assert drop == pytest.approx(0.5 / 0.95, abs=0.02)
 
 
 BAD_GAMMAS = ["high", "0.5", True, float("nan"), float("inf"), [1, 2], -0.1, 1.1, 0.05]

@@ -26,6 +26,8 @@ JOB = Job([[1, 2], [1, 3]], [], new_tokens=3, gamma=0.5)
 
 
 class Scripted:
+    may_stop_early = False
+
     def __init__(self, name, log, length=3):
         self.name, self.log, self.length = name, log, length
 
@@ -81,6 +83,18 @@ def test_a_slow_cell_is_not_repeated():
 def test_a_system_that_makes_too_few_tokens_gets_no_figure():
     with pytest.raises(UserError, match="a made 5 tokens instead of 6"):
         hold([Scripted("a", [], length=2)])
+
+
+def test_a_run_that_stops_early_is_projected_at_its_last_pace():
+    slowing = Scripted("transformers", [])
+    slowing.may_stop_early = True
+    slowing.run = lambda job: [Reply([7] * 8, [1, 2, 3, 5, 7, 9, 11, 19])] * 2
+    contest = Contest([slowing], {"2x58": replace(JOB, new_tokens=58)}, [], 1, 1, False)
+    contest.hold(print)
+    (run,) = contest.runs
+    assert (run.num_tokens, run.elapsed_s) == (116, pytest.approx(50 * 2, abs=1))
+    text = Report({}, Roofline("test", 1, 1, 2), {"2x58": 9}, contest).as_markdown()
+    assert "| <1.2 " in text
 
 
 def test_freezing_and_stopping_reach_a_systems_children():

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conformative_server.bench.peer import TransformersPair
-from conformative_server.bench.workload import Cell, Job, shared_length
+from conformative_server.bench.workload import PACE_STEPS, Cell, Job, shared_length
 
 CONTROL = np.arange(17)  # SmolLM2's special tokens. Its base knows only the first.
 LINE_BREAK = 198
@@ -94,6 +94,11 @@ def test_no_token_is_read_twice_and_only_last_positions_get_logits(peer, tokeniz
     own, next_turn = len(job.prompts[0]) - shared, [(3, 1 + len(job.follow_ups[0])), (3, 1)]
     assert read == [(1, shared), (3, own), (3, 1), *next_turn, *next_turn] * 2
     assert set(scored) == {1}
+
+
+def test_past_its_limit_it_stops_once_it_has_a_pace(peer, tokenizer):
+    replies = peer.run(Cell(2, 9, "chat").job(tokenizer, gamma=0.5), limit_s=0)
+    assert [len(reply.token_ids) for reply in replies] == [PACE_STEPS + 1] * 2
 
 
 def test_prompts_differ_and_long_ones_share_next_to_nothing(tokenizer):
