@@ -26,13 +26,8 @@ def mix_(
     """Add `weight * shift` to `scores` in place, except that kept tokens keep their probability."""
     control = scores[:, control_ids]
     scores[:, control_ids] = control.masked_fill(keep, -torch.inf)
-    before = log_total(scores)
+    before = scores.logsumexp(-1)
     scores.addcmul_(shift, weight[:, None])
     # Kept tokens rise by as much as all the others did together. NaN means there are no others.
-    rise = (log_total(scores) - before).nan_to_num_(nan=0.0)
+    rise = (scores.logsumexp(-1) - before).nan_to_num_(nan=0.0)
     scores[:, control_ids] = torch.where(keep, control + rise[:, None], scores[:, control_ids])
-
-
-def log_total(scores: Tensor) -> Tensor:  # [num_reqs, vocab] -> [num_reqs]
-    """The logarithm of the softmax's denominator."""
-    return scores.logsumexp(-1)
