@@ -83,7 +83,7 @@ def test_the_default_sweep_covers_each_lever():
     tried = candidates(Settings(), default_grids(Settings()), (), 0.05)
     assert len(tried) == 28
     options = {key for c in tried if c.family == "mixed" for key in c.options}
-    assert options == {"gamma", "temperature", "top_p", "base_context"}
+    assert options == {"gamma", "temperature", "top_p", "base_context", "presence_penalty"}
 
 
 def test_bad_input(prompts):

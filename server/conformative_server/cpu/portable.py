@@ -1,5 +1,6 @@
 """vLLM's CPU platform, less the compiled kernels that the official wheel does not carry."""
 
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -79,6 +80,7 @@ class PortableCpuPlatform(CpuPlatform):
         return get_current_vllm_config().compilation_config.mode != CompilationMode.NONE
 
     @classmethod
+    @cache  # A second engine in the process would take our replacements for the originals.
     def register_triton_kernel_overrides(cls) -> None:
         import vllm.v1.worker.cpu.shm  # noqa: F401  Stands in for CUDA's streams and pinned memory.
         from vllm.triton_utils.dispatcher import register_kernels

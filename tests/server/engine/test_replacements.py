@@ -39,12 +39,16 @@ def run_batch(llm):
 
 def test_each_original_gives_the_same_batch(llm, monkeypatch):
     from vllm.triton_utils import dispatcher
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
     from conformative_server.cpu import batch, mixing, processors, sampling
 
     expected, unused = run_batch(llm), []
     for name in (n for m in (batch, mixing, processors, sampling) for n in m.REPLACEMENTS):
         original = Counted(dispatcher._registry[name][0])
+        assert not isinstance(original.original, dispatcher.KernelOverride), name
+        if name.endswith("apply_top_k_top_p"):  # Its Triton kernel cannot be interpreted.
+            original = Counted(apply_top_k_top_p_pytorch)
         with monkeypatch.context() as patch:
             patch.setattr(resolve_name(name), "_impl", original)
             assert run_batch(llm) == pytest.approx(expected, abs=1e-4), name
