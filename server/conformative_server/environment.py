@@ -17,7 +17,7 @@ CPU_RUNTIME = {
 }
 
 
-def prepare() -> str:
+def prepare(*, wait_for_kernels: bool = False) -> str:
     """Keep vLLM from calling out, choose the GPUs if there are any, and describe the choice."""
     version = check_vllm_version()
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
@@ -40,7 +40,7 @@ def prepare() -> str:
     os.environ[DEVICE_VARIABLE] = "cpu"
     for name, value in CPU_RUNTIME.items():
         os.environ.setdefault(name, value)
-    _compile_cpu_kernels()
+    _compile_cpu_kernels(wait_for_kernels)
     return "the CPU" if wanted == "cpu" else "the CPU (no GPU is visible)"
 
 
@@ -58,8 +58,10 @@ def visible_gpus() -> list[str]:
     return probe.stdout.splitlines()
 
 
-def _compile_cpu_kernels() -> None:
+def _compile_cpu_kernels(wait: bool) -> None:
     """Start on them in the background, unless numba has them in its cache."""
     cache = Path(os.environ.get("NUMBA_CACHE_DIR") or Path(__file__).with_name("cpu"))
     if os.access(cache, os.W_OK) and not any(cache.rglob("*.nbi")):
-        subprocess.Popen([sys.executable, "-m", "conformative_server.cpu"])
+        compiler = subprocess.Popen([sys.executable, "-m", "conformative_server.cpu"])
+        if wait:
+            compiler.wait()

@@ -46,7 +46,7 @@ class PortableCpuPlatform(CpuPlatform):
 
         compilation = vllm_config.compilation_config
         compilation.custom_ops = ["none"]
-        if is_runtime_default(compilation.mode):  # Compiling takes minutes and gains nothing.
+        if is_runtime_default(compilation.mode):  # Our kernels outrun the compiler's.
             compilation.mode = CompilationMode.NONE
 
     @classmethod
