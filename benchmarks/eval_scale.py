@@ -14,7 +14,6 @@ import os
 import random
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
@@ -89,15 +88,15 @@ def main() -> None:
     parser.add_argument("source", type=Path)
     parser.add_argument("--stories", type=int)
     args = parser.parse_args()
-    with TemporaryDirectory() as name, ProcessPoolExecutor(1) as pool:
+    with TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["CONFORMATIVE_CACHE"] = name
         if args.command == "dataset":
-            pool.submit(write_fairseq, args.source, folder, args.stories or 272_600).result()
+            write_fairseq(args.source, folder, args.stories or 272_600)
             return measure("dataset", folder, "--out", folder / "corpus.jsonl")
         (folder / "embedder").mkdir()
         (folder / "embedder/config.json").touch()
-        pool.submit(write_texts, args.source, folder, args.stories or 2650).result()
+        write_texts(args.source, folder, args.stories or 2650)
         options = ["--reference", folder / "human.jsonl", "--embedder", folder / "embedder"]
         measure("score", folder / "samples.jsonl", *options)
 
