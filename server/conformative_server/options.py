@@ -9,6 +9,7 @@ Switch = Annotated[bool, BeforeValidator(lambda v: bool(v) if v in (0, 1) else v
 Gamma = Annotated[float, Field(ge=0, le=1)]
 Mass = Annotated[float, Field(gt=0, le=1)]
 
+SUFFIXES = ("instruct", "diverse", "base")  # of a pair's other model names, as in NAME:base
 # The model name NAME:diverse. docs/diverse.md says how it was chosen.
 DIVERSE = {"gamma": 0.3, "temperature": 0.95, "presence_penalty": 0.5}
 

@@ -9,9 +9,10 @@ from conformative_client import IncompleteRun, Prompt, Run, ServedModel, Server,
 from conformative_client.bodies import build_request, check_settings, resolve
 from conformative_client.prompts import input_hash
 from conformative_client.run import MANIFEST
-from conformative_eval.study.servers import SUFFIXES, other_checkpoint, say, served_model, serving
+from conformative_eval.study.servers import other_checkpoint, say, served_model, serving
 from conformative_eval.study.spec import Pair, Study
 from conformative_eval.texts import Text, read_texts, run_texts
+from conformative_server.options import SUFFIXES  # needs pydantic alone
 
 
 class Arms:

@@ -15,9 +15,9 @@ from conformative import UserError
 from conformative_client import ServedModel, Server
 from conformative_client.endpoint import Endpoint
 from conformative_eval.study.spec import Pair
+from conformative_server.options import SUFFIXES  # needs pydantic alone
 
 SERVE = (sys.executable, "-m", "conformative", "serve")
-SUFFIXES = ("instruct", "diverse", "base")  # of the pair's other names
 _STOP_S = 30
 
 

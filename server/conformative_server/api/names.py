@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from conformative import UserError
-from conformative_server.options import DIVERSE, OptionError, Options
+from conformative_server.options import DIVERSE, SUFFIXES, OptionError, Options
 from conformative_server.pair import PairConfig
 
 
@@ -23,7 +23,7 @@ class Name:
 
 def extra_names(served: list[str], pair: PairConfig) -> dict[str, Name]:
     """The names to list after those in `served`. Raises `UserError` if an alias takes one."""
-    instruct, diverse, base = (f"{served[0]}:{role}" for role in ("instruct", "diverse", "base"))
+    instruct, diverse, base = (f"{served[0]}:{role}" for role in SUFFIXES)
     if taken := pair.aliases.keys() & {*served, instruct, diverse, base}:
         raise UserError(f"The alias {min(taken)} is already a model's name. Choose another.")
     names = {instruct: Name({"gamma": 1.0, "base_only": False}, fixed=True)}
