@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+from uuid import uuid4
 
-from conformative_client.bodies import build_request, for_model, sample_seed
+from conformative_client.bodies import build_request, for_model, grouped, sample_seed
 from conformative_client.endpoint import Endpoint
 from conformative_client.progress import Progress
 from conformative_client.prompts import Prompt
@@ -68,9 +69,10 @@ class Batch:
 
     def _jobs(self, prompts: Sequence[Prompt], stored: set[tuple[str, int]]) -> Iterator[_Job]:
         """Prompt by prompt, so that each one's samples find it in the server's prefix cache."""
+        model, batch = self._manifest.model, uuid4().hex  # so that no other run steers this one
         for prompt in prompts:
             path, body = build_request(prompt, self._manifest.settings)
-            body = for_model(body, self._manifest.model)
+            body = grouped(for_model(body, model), prompt, model, batch)
             for index in range(self._manifest.n):
                 if (prompt.id, index) not in stored:
                     seed = {"seed": sample_seed(body["seed"], index)} if "seed" in body else {}

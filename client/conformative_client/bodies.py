@@ -22,7 +22,7 @@ _SEED_RANGE = 2**31  # what every server, JavaScript and a spreadsheet all hold 
 _HAVE_OPTIONS = {"model", "gamma", "temperature", "top_p", "max_tokens", "seed"}
 _FIXED = {"n": 1, "stream": False, "echo": False, "prompt": None, "messages": None}
 # Another server would ignore these without a word, and so return ordinary samples.
-_ONLY_OURS = {*Options.model_fields, "base_prompt"} - {"gamma", "truncate", "typical_p"}
+_ONLY_OURS = Options.model_fields.keys() - {"gamma", "truncate", "typical_p"}
 
 
 def check_settings(settings: Settings) -> None:
@@ -48,10 +48,8 @@ def check_prompt(prompt: Prompt, settings: Settings) -> None:
 
 def resolve(settings: Settings, model: ServedModel) -> Settings:
     """Pin what was left to the server, so that it is sent with each request and recorded."""
-    implied = (model.conformative or {}).get("settings", {})
-    unset = [name for name in ("gamma", "temperature") if getattr(settings, name) is None]
-    pinned = {name: implied.get(name, 1.0) for name in unset}
-    return settings.model_copy(update={"model": model.id, **pinned})
+    gamma = model.settings.get("gamma", 1.0) if settings.gamma is None else settings.gamma
+    return settings.model_copy(update={"model": model.id, "gamma": gamma})
 
 
 def build_request(prompt: Prompt, settings: Settings) -> tuple[str, dict[str, Any]]:
@@ -92,6 +90,14 @@ def for_model(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
             "ignored. Leave that out, or point --url at `conformative serve`."
         )
     return {name: value for name, value in body.items() if name != "gamma"}
+
+
+def grouped(body: dict[str, Any], prompt: Prompt, model: ServedModel, batch: str) -> dict[str, Any]:
+    """Under spread, make siblings of a batch's samples of one prompt, whatever their incipits."""
+    options = model.settings | _with_xargs(body)
+    if not options.get("spread") or options.get("group"):
+        return body
+    return body | {"group": f"{batch}/{hashlib.sha256(prompt.prompt.encode()).hexdigest()}"}
 
 
 def sample_seed(first_seed: int, index: int) -> int:

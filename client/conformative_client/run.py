@@ -56,6 +56,11 @@ class ServedModel(BaseModel):
     root: str | None = None  # the checkpoint behind the name, which vLLM reports
     conformative: dict[str, Any] | None = None  # the pair and its options; None on other servers
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options that the name implies."""
+        return (self.conformative or {}).get("settings", {})
+
 
 class Manifest(BaseModel):
     format_version: Literal[1] = 1
@@ -78,8 +83,10 @@ class Manifest(BaseModel):
 
     def _identity(self) -> dict[str, Any]:
         settings, pair = self.settings.model_dump(), dict(self.model.conformative or {})
-        # The server's own gamma has no say, since each request names one.
-        pair |= {**pair.pop("settings", {}), "gamma": None}
+        # The server's own gamma has no say, since each request names one. An option that is off
+        # is as good as one that the server lacks.
+        pair |= {name: value for name, value in pair.pop("settings", {}).items() if value}
+        pair["gamma"] = None
         extra_body = settings.pop("extra_body")
         return {
             **settings,

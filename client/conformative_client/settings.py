@@ -30,7 +30,7 @@ class Settings(_Options):
     template: str = "{prompt}"  # "paper", or text with {prompt}, {incipit} and {any_column}
     system: str | None = None
     gamma: float | None = Field(default=None, ge=0, le=1)  # by default the model name's own
-    temperature: float | None = Field(default=None, ge=0)  # by default the model name's own, or 1
+    temperature: float = Field(default=1.0, ge=0)
     top_p: float = Field(default=0.95, gt=0, le=1)
     max_tokens: int = Field(default=500, ge=1)
     seed: int = 0

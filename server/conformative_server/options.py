@@ -11,7 +11,7 @@ Mass = Annotated[float, Field(gt=0, le=1)]
 
 SUFFIXES = ("instruct", "diverse", "base")  # of a pair's other model names, as in NAME:base
 # The model name NAME:diverse. docs/diverse.md says how it was chosen.
-DIVERSE = {"gamma": 0.3, "temperature": 0.95, "presence_penalty": 0.5}
+DIVERSE = {"gamma": 0.4, "spread": 1.0}
 
 
 class Options(BaseModel):
@@ -20,6 +20,18 @@ class Options(BaseModel):
     gamma: Gamma = Field(
         default=0.5,
         description="Weight of the instruct model: 1 is ordinary sampling, lower is more diverse.",
+    )
+    spread: float = Field(
+        default=0.0,
+        ge=0,
+        le=1,
+        description="How hard a request's samples, or a group's, steer away from one another.",
+    )
+    group: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=256,
+        description="With spread, requests that name the same group steer away from one another.",
     )
     control_tokens: Literal["keep", "mix"] = Field(
         default="keep",

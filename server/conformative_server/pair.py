@@ -73,6 +73,11 @@ class PairConfig(BaseModel):
             return None
         return cls.parse(getattr(model_config.hf_config, "conformative", {}))
 
+    @property
+    def allows_spread(self) -> bool:
+        """Spread can favour any token that survives truncation, as gamma 0 can."""
+        return self.min_gamma == 0
+
     def hf_overrides(self) -> dict[str, Any]:
         """The value of vLLM's `--hf-overrides` that turns an instruct model into this pair."""
         settings = self.model_dump(mode="json", exclude_defaults=True)
@@ -95,4 +100,6 @@ class PairConfig(BaseModel):
             raise OptionError(
                 "gamma", f"this server allows no less than {self.min_gamma}, got {options.gamma}"
             )
+        if options.spread and not self.allows_spread:
+            raise OptionError("spread", "this server bounds mixing with --min-gamma")
         return options

@@ -12,6 +12,7 @@ VALUE_BYTES = 2  # of a weight, key or value in bfloat16
 USABLE_SHARE = 0.92  # of a GPU's memory; the lower of vLLM's two defaults
 WORKING_BYTES = 2 * GIB  # for the CUDA context, graphs and activations
 SAMPLER_BYTES_PER_ID = 256 * 6 * 4  # a batch of 256, with six float32 copies of its logits
+LEXICON_BYTES_PER_ID = 1024 * VALUE_BYTES  # the word vectors behind spread
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,8 @@ class Layout:
 
     def cache_tokens(self, models: Sequence[Shape], gpu_bytes: float) -> int:
         """The size of each replica's KV cache: 0 if the weights leave no room."""
-        working = WORKING_BYTES + SAMPLER_BYTES_PER_ID * models[0].vocab_size
-        room = USABLE_SHARE * gpu_bytes - working
+        sampler = (SAMPLER_BYTES_PER_ID + LEXICON_BYTES_PER_ID) * models[0].vocab_size
+        room = USABLE_SHARE * gpu_bytes - WORKING_BYTES - sampler
         return max(0, int(min((room - weights) / token for weights, token in self._stages(models))))
 
     def requests(self, models: Sequence[Shape], gpu_bytes: float, context: int) -> int:

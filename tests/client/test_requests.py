@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import Counter
 
 import pytest
 
@@ -32,12 +33,20 @@ def test_a_model_name_keeps_its_own_gamma(sample, fake):
     assert fake.bodies[0]["gamma"] == 1
 
 
-@pytest.mark.parametrize(
-    ("given", "sent"),
-    [({}, 1), ({"model": "pair:diverse"}, 0.9), ({"model": "pair:diverse", "temperature": 0}, 0)],
-)
-def test_a_model_name_keeps_its_own_temperature(sample, fake, given, sent):
-    assert sample(**given).manifest.settings.temperature == fake.bodies[0]["temperature"] == sent
+@pytest.mark.parametrize("given", [{"model": "pair:diverse"}, {"extra_body": {"spread": 0.5}}])
+def test_under_spread_a_prompts_samples_are_a_group_of_this_run_alone(
+    sample, fake, tmp_path, given
+):
+    prompts = [Prompt("Rain", incipit="It"), Prompt("Rain", incipit="So"), Prompt("Snow")]
+    for name in "ab":
+        sample(prompts, tmp_path / name, n=2, concurrency=1, **given)
+    assert list(Counter(body["group"] for body in fake.bodies).values()) == [4, 2, 4, 2]
+
+
+@pytest.mark.parametrize(("extra", "group"), [({"spread": 0}, None), ({"group": "all"}, "all")])
+def test_the_users_own_spread_and_group_win(sample, fake, extra, group):
+    sample(model="pair:diverse", extra_body=extra)
+    assert {body.get("group") for body in fake.bodies} == {group}
 
 
 def test_a_line_holds_the_sample_and_the_inputs_columns(sample, fake, out):

@@ -52,6 +52,16 @@ def test_the_servers_default_gamma_matters_only_when_it_is_used(sample, fake):
     assert len(list(sample(n=2, gamma=0.5).samples())) == 2
 
 
+def test_a_new_option_of_the_servers_matters_only_when_it_is_on(sample, fake):
+    sample()
+    settings = fake.cards[0]["conformative"]["settings"]
+    settings["spread"] = 0.0
+    assert len(list(sample(n=2).samples())) == 2
+    settings["spread"] = 0.5
+    with pytest.raises(UserError, match=r"server's spread was unset, now 0\.5"):
+        sample(n=3)
+
+
 def test_a_first_try_that_gave_nothing_does_not_tie_the_folder(sample, fake):
     fake.script = [error(400, "max_tokens is too large")]
     with pytest.raises(IncompleteRun):

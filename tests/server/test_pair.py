@@ -27,17 +27,19 @@ def test_an_unknown_family_asks_for_a_base():
         default_base("./my-fine-tune")
 
 
-@pytest.mark.parametrize("options", [{"gamma": 0.3}, {"base_only": True}, {"base_prompt": "A"}])
+@pytest.mark.parametrize(
+    "options", [{"gamma": 0.3}, {"spread": 0.1}, {"base_only": True}, {"base_prompt": "A"}]
+)
 def test_no_option_gets_round_the_operators_bounds(options):
     with pytest.raises(OptionError, match=f"^{next(iter(options))}:"):
         PairConfig(base="base", min_gamma=0.4).resolve(options)
 
 
-def test_the_diverse_name_is_listed_only_where_its_gamma_is_allowed():
+def test_the_diverse_name_is_listed_only_where_spread_is_allowed():
     from conformative_server.api.names import extra_names
 
-    assert "m:diverse" in extra_names(["m"], PairConfig(base="base", min_gamma=0.3))
-    assert "m:diverse" not in extra_names(["m"], PairConfig(base="base", min_gamma=0.4))
+    assert "m:diverse" in extra_names(["m"], PairConfig(base="base"))
+    assert "m:diverse" not in extra_names(["m"], PairConfig(base="base", min_gamma=0.1))
 
 
 @pytest.mark.parametrize("version", ["0.35.2", "0.37.0"])

@@ -25,7 +25,7 @@ def add_sampling_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--system", metavar="TEXT", help="a system prompt")
     add("--gamma", type=float, help="weight of the instruct model, 0 to 1 (default: the server's)")
-    add("--temperature", type=float, metavar="T", help="(default: the model name's own, or 1)")
+    add("--temperature", type=float, metavar="T", help="(default: %(default)s)")
     add("--top-p", type=float, metavar="P", help="(default: %(default)s)")
     add("--max-tokens", type=int, metavar="N", help="for each sample (default: %(default)s)")
     add("--seed", type=int, help="the source of each sample's own seed (default: %(default)s)")

@@ -50,13 +50,13 @@ def parse_grid(text: str) -> Grid:
 
 def default_grids(settings: Settings) -> list[Grid]:
     gammas = list(dict.fromkeys([*_GAMMAS, *[settings.gamma] * (settings.gamma is not None)]))
-    cooler, warmer = (round((settings.temperature or 1.0) * factor, 3) for factor in (0.85, 1.15))
+    cooler, warmer = (round(settings.temperature * factor, 3) for factor in (0.85, 1.15))
     return [
         {"gamma": gammas},
         {"gamma": gammas, "temperature": [warmer]},
         {"gamma": gammas, "temperature": [cooler], "top_p": [0.99]},
         {"gamma": [0.5, 0.25], "base_context": ["same"]},
-        {option: [value] for option, value in DIVERSE.items()},
+        {"gamma": [1.0, DIVERSE["gamma"]], "spread": [0.3, DIVERSE["spread"]]},
     ]
 
 
@@ -64,7 +64,7 @@ def candidates(
     settings: Settings, grids: Iterable[Grid], temperatures: Sequence[float], min_p: float
 ) -> list[Candidate]:
     """The baseline comes first: the instruct model under the user's own settings."""
-    own = settings.temperature or 1.0
+    own = settings.temperature
     temperatures = sorted(
         {own, *(temperatures or (round(own * f, 3) for f in TEMPERATURE_FACTORS))}
     )

@@ -32,7 +32,7 @@ def extend(models: Any, names: Mapping[str, Name], towers: Towers) -> None:
         for card in cards.data:
             name = names.get(card.id, Name({}))
             options = towers.pair.resolve(name.settings).model_dump(exclude_none=True)
-            card.conformative = {**checkpoints, "settings": options | name.sampling}
+            card.conformative = {**checkpoints, "settings": options}
         return cards
 
     models.show_available_models = list_with_settings

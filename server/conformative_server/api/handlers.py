@@ -98,13 +98,9 @@ class PairHandler:
         if getattr(request, "use_beam_search", False):
             raise OptionError("use_beam_search", "beam search does not sample, so it cannot mix")
 
-        name = self.names.get(request.model, Name({}))
-        for field, value in name.sampling.items():
-            if getattr(request, field) is None:
-                setattr(request, field, value)
-        requested = requested_options(body, name)
+        requested = requested_options(body, self.names.get(request.model, Name({})))
         request.vllm_xargs = (getattr(request, "vllm_xargs", None) or {}) | requested
-        settings = self._settings(request) | {k: getattr(request, k) for k in name.sampling}
+        settings = self._settings(request)
         if settings["mode"] == "base" and not isinstance(request, CompletionRequest):
             raise OptionError("model", "the base alone serves text completions only")
         return settings | ({"ignored": ignored} if ignored else {})

@@ -15,20 +15,15 @@ class Name:
     settings: Mapping[str, Any]
     fixed: bool = False  # whether a request that contradicts `settings` is refused
 
-    @property
-    def sampling(self) -> dict[str, Any]:
-        """The settings that are standard fields of a request, and not our options."""
-        return {k: v for k, v in self.settings.items() if k not in Options.model_fields}
-
 
 def extra_names(served: list[str], pair: PairConfig) -> dict[str, Name]:
     """The names to list after those in `served`. Raises `UserError` if an alias takes one."""
     instruct, diverse, base = (f"{served[0]}:{role}" for role in SUFFIXES)
     if taken := pair.aliases.keys() & {*served, instruct, diverse, base}:
         raise UserError(f"The alias {min(taken)} is already a model's name. Choose another.")
-    names = {instruct: Name({"gamma": 1.0, "base_only": False}, fixed=True)}
+    names = {instruct: Name({"gamma": 1.0, "spread": 0.0, "base_only": False}, fixed=True)}
     names |= {alias: Name(options) for alias, options in pair.aliases.items()}
-    if pair.min_gamma <= DIVERSE["gamma"]:
+    if pair.allows_spread:
         names[diverse] = Name(DIVERSE)
     if pair.expose_base:
         names[base] = Name({"base_only": True}, fixed=True)
@@ -42,7 +37,7 @@ def requested_options(body: Mapping[str, Any], name: Name) -> dict[str, Any]:
     requested = nested | top_level
     if name.fixed:
         _agree(requested, name.settings, "the model's name")
-    return _ours(name.settings) | requested
+    return {**name.settings, **requested}
 
 
 def refuse_misspellings(unknown: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""`conformative_server.mixing` with one trip to memory for each row, where torch makes several."""
+"""Mixing and spread with one trip to memory for each row, where torch makes several."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from conformative_server.cpu.sampling import start, weigh
-from conformative_server.cpu.simd import LANES, LIKE, kernel, load, pointer, store
+from conformative_server.cpu.simd import LANES, LIKE, kernel, load, pointer, splat, store, total
 
 
 def base_shift(instruct: Tensor, base: Tensor, num_shared: int) -> Tensor:
@@ -20,6 +20,32 @@ def base_shift(instruct: Tensor, base: Tensor, num_shared: int) -> Tensor:
 
 def mix_(scores: Tensor, shift: Tensor, weight: Tensor, control_ids: Tensor, keep: Tensor) -> None:
     _mix(*map(Tensor.numpy, (scores, shift, weight, control_ids, keep)))
+
+
+def word_bonus(scores: Tensor, heading: Tensor, vectors: Tensor, limit: float) -> Tensor:
+    bonus = torch.empty_like(scores)
+    table = LIKE[vectors.dtype], vectors.data_ptr()
+    _project(*table, scores.numpy(), heading.numpy(), limit, bonus.numpy())
+    return bonus
+
+
+@kernel(parallel=True)
+def _project(
+    like: Any, vectors_at: int, rows: np.ndarray, heading: np.ndarray, limit: float, out: np.ndarray
+) -> None:
+    """Truncation leaves few tokens, and only their vectors are read."""
+    width = heading.shape[1]
+    for r in numba.prange(len(rows)):
+        vectors, row, own = pointer(vectors_at, like), rows[r], start(heading[r])
+        out[r] = 0
+        for token in range(len(row)):
+            if row[token] > -np.inf:
+                dot = splat(0.0)
+                for i in range(0, width, LANES):
+                    dot = dot + load(vectors, token * width + i, width - i) * load(
+                        own, i, width - i
+                    )
+                out[r, token] = min(total(dot), limit)
 
 
 @kernel(parallel=True)
@@ -70,4 +96,5 @@ def _mix_row(
 REPLACEMENTS: dict[str, Any] = {
     "conformative_server.mixing.base_shift": base_shift,
     "conformative_server.mixing.mix_": mix_,
+    "conformative_server.spread.word_bonus": word_bonus,
 }

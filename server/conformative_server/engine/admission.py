@@ -1,9 +1,12 @@
 """Checks and completes each request before it reaches the engine, from HTTP or from Python."""
 
 from functools import wraps
+from hashlib import sha256
 from typing import Any
+from uuid import uuid4
 
 from vllm import SamplingParams
+from vllm.config import ParallelConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
@@ -31,7 +34,7 @@ def install() -> None:
             raise VLLMValidationError(f"{base_prompt.KEY} is not an option.")
         if ARCHITECTURE in self.model_config.architectures:
             try:
-                admit(request, Towers.of(self.model_config), self.model_config.max_model_len)
+                admit(request, self.vllm_config)
             except OptionError as error:
                 raise VLLMValidationError(str(error), parameter=error.field) from None
         return request
@@ -39,8 +42,8 @@ def install() -> None:
     InputProcessor.process_inputs = process_and_admit
 
 
-def admit(request: EngineCoreRequest, towers: Towers, max_model_len: int) -> None:
-    params = request.sampling_params
+def admit(request: EngineCoreRequest, config: VllmConfig) -> None:
+    params, towers = request.sampling_params, Towers.of(config.model_config)
     assert params is not None
     plan = Plan.of(params, towers.pair)
     params.top_p = effective_top_p(params, plan.options, towers)
@@ -54,12 +57,26 @@ def admit(request: EngineCoreRequest, towers: Towers, max_model_len: int) -> Non
         params.update_from_generation_config(base_stops, params.eos_token_id)
     # vLLM rebuilds this set when a request crosses processes, which an in-process one never does.
     params._stop_token_ids_set = frozenset(params.stop_token_ids or ())
+    if plan.options.spread and (plan.options.group or params.n > 1):
+        join_group(request, plan.options.group or uuid4().hex, config.parallel_config)
     # Block hashes ignore `extra_args`.
     request.cache_salt = f"{plan.cache_key}/{request.cache_salt or ''}"
     if plan.options.base_prompt and plan.reads_base:
         if scores_prompt:
             raise OptionError("base_prompt", "cannot be combined with prompt logprobs")
-        base_prompt.admit(request, plan.options.base_prompt, towers, max_model_len)
+        base_prompt.admit(
+            request, plan.options.base_prompt, towers, config.model_config.max_model_len
+        )
+
+
+def join_group(request: EngineCoreRequest, name: str, parallel: ParallelConfig) -> None:
+    """Siblings meet in one replica's sampler. A cache salt keeps its owner's groups private too."""
+    digest = sha256(repr((request.cache_salt, name)).encode()).hexdigest()
+    request.params.extra_args = {**(request.params.extra_args or {}), "group": digest}
+    local = parallel.local_engines_only
+    num_replicas = parallel.data_parallel_size_local if local else parallel.data_parallel_size
+    if request.data_parallel_rank is None and num_replicas > 1:
+        request.data_parallel_rank = int(digest, 16) % num_replicas
 
 
 def effective_top_p(params: SamplingParams, options: Options, towers: Towers) -> float:

@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from conformative_server.engine.slots import Slots
 from conformative_server.engine.spans import Spans
+from conformative_server.engine.spreader import Spreader
 from conformative_server.mixing import mix_
 from conformative_server.typical import keep_typical
 from conformative_server.vocabulary import Vocabulary
@@ -20,11 +21,17 @@ class PairSampler(Sampler):
     shift: Tensor | None = None  # this step's `base_shift`, if any request mixes
 
     def __init__(
-        self, sampler: Sampler, slots: Slots, spans: Spans | None, vocabulary: Vocabulary
+        self,
+        sampler: Sampler,
+        slots: Slots,
+        spans: Spans | None,
+        spreader: Spreader,
+        vocabulary: Vocabulary,
     ) -> None:
         self.__dict__ |= vars(sampler)  # Take over its state, which is already on the device.
         self.slots = slots
         self.spans = spans
+        self.spreader = spreader
         self.control_ids = torch.tensor(
             vocabulary.control_ids, dtype=torch.int64, device=self.req_states.device
         )
@@ -60,19 +67,22 @@ class PairSampler(Sampler):
             skip_top_k_top_p=True,
         )
         slots = self.slots
-        weight = slots.weight.gpu[idx_mapping]
+        weight, allowed = slots.weight.gpu[idx_mapping], None
         if self.spans:
             generated = pos >= self.req_states.prefill_len.gpu[idx_mapping]
             inside = self.spans.advance(idx_mapping, input_ids, generated)
-            weight *= ~inside | slots.mix_reasoning.gpu[idx_mapping]
+            allowed = ~inside | slots.mix_reasoning.gpu[idx_mapping]
+            weight *= allowed
 
-        mixes, first = slots.mixes[idx_mapping_np], slots.mix_first.np[idx_mapping_np]
+        mixes, first = slots.weight.np[idx_mapping_np] > 0, slots.mix_first.np[idx_mapping_np]
         if (mixes & first).any():
             self._mix(scores, weight * slots.mix_first.gpu[idx_mapping], idx_mapping)
         scores = self._truncate(scores, idx_mapping, idx_mapping_np)
         if (mixes & ~first).any():
             self._mix(scores, weight * ~slots.mix_first.gpu[idx_mapping], idx_mapping)
         self.shift = None
+        lengths = seq_lens_upper_bound_np[: len(scores)]  # exact, but padded for a CUDA graph
+        self.spreader.steer_(scores, idx_mapping_np, lengths, allowed)
 
         sampled = gumbel_sample(
             scores,

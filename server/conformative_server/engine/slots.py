@@ -6,14 +6,12 @@ from vllm import SamplingParams
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
 from conformative_server.engine.plan import Plan
-from conformative_server.pair import PairConfig
 
 
 class Slots:
     """`.np` of each column is for decisions on the host, `.gpu` for work on the device."""
 
-    def __init__(self, pair: PairConfig, max_num_reqs: int) -> None:
-        self.pair = pair
+    def __init__(self, max_num_reqs: int) -> None:
         self._columns: list[UvaBackedTensor] = []
 
         def column(dtype: torch.dtype) -> UvaBackedTensor:
@@ -27,16 +25,13 @@ class Slots:
         self.mix_first = column(torch.bool)
         self.mix_reasoning = column(torch.bool)
         self.base_only = column(torch.bool)
-        self.mixes = np.zeros(max_num_reqs, dtype=bool)
         self.plain_context = np.zeros(max_num_reqs, dtype=bool)
         # vLLM's dummy runs use slots that no request has filled, and must run both towers.
         self.reads_base = np.ones(max_num_reqs, dtype=bool)
 
-    def add_request(self, slot: int, params: SamplingParams) -> None:
-        plan = Plan.of(params, self.pair)
+    def add_request(self, slot: int, params: SamplingParams, plan: Plan) -> None:
         options = plan.options
         self.weight.np[slot] = plan.weight
-        self.mixes[slot] = plan.mixes
         self.min_p.np[slot] = params.min_p
         self.typical_p.np[slot] = options.typical_p if params.temperature > 0 else 1
         self.keep_control.np[slot] = options.control_tokens == "keep"

@@ -15,25 +15,29 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 from conformative_server.engine.base_prompt import BasePrompts
+from conformative_server.engine.plan import Plan
 from conformative_server.engine.sampler import PairSampler
 from conformative_server.engine.slots import Slots
 from conformative_server.engine.spans import Spans
+from conformative_server.engine.spreader import Spreader
 from conformative_server.engine.towers import Towers
+from conformative_server.lexicon import Lexicon
 from conformative_server.mixing import base_shift
 
 
 class PairState(DefaultModelState):
     model: Any
     sampler: PairSampler  # on the last pipeline stage only
+    spreader: Spreader | None = None  # likewise
     batch: InputBatch  # the step in progress
 
     def __init__(
         self, vllm_config: VllmConfig, model: Any, encoder_cache: Any, device: torch.device
     ) -> None:
         super().__init__(vllm_config, model, encoder_cache, device)
-        towers = Towers.of(self.model_config)
+        self.towers = towers = Towers.of(self.model_config)
         self.vocabulary = vocabulary = towers.vocabulary
-        self.slots = Slots(towers.pair, self.max_num_reqs)
+        self.slots = Slots(self.max_num_reqs)
         self.spans = Spans(vocabulary, self.max_num_reqs, device) if vocabulary.opener_ids else None
         self.base_prompts = BasePrompts(self.max_num_reqs)
         # A pipeline stage sends both towers' activations on, so it runs both.
@@ -50,16 +54,27 @@ class PairState(DefaultModelState):
         self.base_input_ids = torch.zeros(self.max_num_tokens, dtype=torch.int32, device=device)
 
     def custom_sampler(self, sampler: Sampler) -> tuple[PairSampler, None]:
-        self.sampler = PairSampler(sampler, self.slots, self.spans, self.vocabulary)
+        self.spreader = Spreader(sampler.req_states, self.vocabulary, self._read_lexicon)
+        self.sampler = PairSampler(sampler, self.slots, self.spans, self.spreader, self.vocabulary)
         return self.sampler, None
+
+    def _read_lexicon(self) -> Lexicon:
+        origin = torch.zeros(self.model.widths[1], dtype=self.model.dtype, device=self.device)
+        head, width = self.model.base.compute_logits, self.model_config.get_vocab_size()
+        return Lexicon(self.towers.tokenizer, self.vocabulary, head, origin, width)
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
-        assert new_req_data.sampling_params is not None
-        self.slots.add_request(req_index, new_req_data.sampling_params)
-        self.base_prompts.add_request(req_index, new_req_data.sampling_params)
+        params, token_ids = new_req_data.sampling_params, new_req_data.prefill_token_ids
+        assert params is not None
+        plan = Plan.of(params, self.towers.pair)
+        self.slots.add_request(req_index, params, plan)
+        self.base_prompts.add_request(req_index, params)
         if self.spans:
-            self.spans.add_request(req_index, new_req_data.prefill_token_ids)
+            self.spans.add_request(req_index, token_ids)
+        if self.spreader:
+            prompt = token_ids[: new_req_data.prompt_len]
+            self.spreader.add_request(req_index, new_req_data.req_id, plan, prompt)
 
     def apply_staged_writes(self) -> None:
         super().apply_staged_writes()
@@ -111,7 +126,7 @@ class PairState(DefaultModelState):
         logits = self.model.compute_logits(hidden_states)
         if self.slots.reads_base[rows].any():
             base = self.model.compute_base_logits(hidden_states)
-            if self.slots.mixes[rows].any():
+            if self.slots.weight.np[rows].any():
                 self.sampler.shift = base_shift(logits, base, num_shared)
             if self.slots.base_only.np[rows].any():
                 alone = self.slots.base_only.gpu[self.batch.idx_mapping, None]
@@ -124,9 +139,13 @@ class PairState(DefaultModelState):
     def dummy_sampler_run(self, sampler: PairSampler, hidden_states: Tensor) -> bool:
         """Sample a full batch at its most costly, so that vLLM sets that much memory aside."""
         params = SamplingParams.for_sampler_warmup()
-        params.extra_args = {"gamma": self.slots.pair.min_gamma, "typical_p": 0.9}
+        pair = self.towers.pair
+        params.extra_args = {"gamma": pair.min_gamma, "typical_p": 0.9}
+        params.extra_args |= {"spread": float(pair.allows_spread), "group": "profile"}
+        plan = Plan.of(params, pair)
         for slot in self.batch.idx_mapping_np:
-            self.slots.add_request(slot, params)
+            self.slots.add_request(slot, params, plan)
+            sampler.spreader.add_request(slot, f"profile {slot}", plan, prompt=[])
             sampler.add_request(slot, params)
         self.slots.apply_staged_writes()
         sampler.apply_staged_writes()

@@ -63,6 +63,10 @@ class Towers:
         )
         return cls(pair, instruct, base, vocabulary)
 
+    @property
+    def tokenizer(self) -> Any:
+        return _tokenizer(self.instruct)
+
     def encode_for_base(self, text: str, max_length: int) -> list[int]:
         tokenizer = _tokenizer(self.base)
         # A longer text has too many tokens whatever it holds, so the rest need not be read.

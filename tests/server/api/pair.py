@@ -1,7 +1,6 @@
 """The settings of the server that these tests share."""
 
 KEY = "key-of-the-test-server"
-MIN_GAMMA = 0.1
 CREATIVE = {"gamma": 0.3, "control_tokens": "mix"}
 STORY = [{"role": "user", "content": "Write a story."}]
 

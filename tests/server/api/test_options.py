@@ -45,8 +45,7 @@ BIAS = {"504": 3.0, "6403": -2.0}
         ({"model": "creative"}, {"gamma": CREATIVE["gamma"]}),
         ({"model": "creative", "gamma": 0.7}, {"gamma": 0.7}),
         ({"model": "pair:instruct"}, {"gamma": 1}),
-        ({"model": "pair:diverse"}, {"gamma": 0.3, "temperature": 0.95}),
-        ({"model": "pair:diverse", "temperature": 1.2}, {"gamma": 0.3, "temperature": 1.2}),
+        ({"model": "pair:diverse"}, {"gamma": 0.4}),
         ({"model": "pair:base"}, {"gamma": 1, "judge": BASE}),
         ({"top_p": 1}, {"gamma": 0.5, "top_p": 0.95}),
         ({"truncate": False}, {"gamma": 0.5, "top_p": 2}),
@@ -121,23 +120,30 @@ def test_replies_show_the_settings_that_took_effect(client, fields, expected):
     assert {reply.model} == {chunk.model for chunk in chunks} == {fields.get("model", "pair")}
 
 
-def test_the_diverse_name_penalises_a_repeated_token(client):
-    def second_logprobs(**fields):
-        forced = {"allowed_token_ids": [504, 6403], "logit_bias": {"504": 1.0}, "truncate": False}
-        request = {"prompt": PROMPT, "max_tokens": 2, "logprobs": 2, "seed": 0}
-        reply = client.completions.create(**request, **fields, extra_body=forced | {"gamma": 0.3})
-        tokens, top = reply.choices[0].logprobs.tokens, reply.choices[0].logprobs.top_logprobs[1]
-        return 2 * top[tokens[0]] - sum(top.values())  # the log-odds of the first token again
+def test_a_group_steers_a_later_request_from_a_word_and_from_its_kin(client):
+    words = " forest", " woods", " kitchen"
+    forest, woods, kitchen = AutoTokenizer.from_pretrained(INSTRUCT).encode("".join(words))
 
-    drop = second_logprobs(model="pair", temperature=0.95) - second_logprobs(model="pair:diverse")
-    assert drop == pytest.approx(0.5 / 0.95, abs=0.02)
+    def complete(allowed, max_tokens, **fields):
+        fields |= {"allowed_token_ids": allowed, "truncate": False}
+        request = {"prompt": "She went to the", "max_tokens": max_tokens, "logprobs": 3}
+        reply = client.completions.create(model="pair:diverse", **request, extra_body=fields)
+        return reply.choices[0].logprobs.top_logprobs[0]
+
+    complete([forest], 2, group="walk")
+    alone, steered = (complete([forest, woods, kitchen], 1, group=g) for g in (None, "walk"))
+    moves = [steered[word] - alone[word] for word in words]
+    assert moves[0] + 1 < moves[1] < moves[2] - 1
 
 
-BAD_GAMMAS = ["high", "0.5", True, float("nan"), float("inf"), [1, 2], -0.1, 1.1, 0.05]
+BAD_GAMMAS = ["high", "0.5", True, float("nan"), float("inf"), [1, 2], -0.1, 1.1]
 BAD = [
     *(({"gamma": gamma}, "gamma") for gamma in BAD_GAMMAS),
     *(({"vllm_xargs": {"gamma": gamma}}, "gamma") for gamma in BAD_GAMMAS),
     ({"control_tokens": "drop"}, "control_tokens"),
+    ({"spread": 1.5}, "spread"),
+    ({"group": 7}, "group"),
+    ({"model": "pair:instruct", "spread": 1}, "spread"),
     ({"truncate": "no"}, "truncate"),
     ({"gamma": 0.3, "vllm_xargs": {"gamma": 0.4}}, "gamma"),
     ({"model": "pair:instruct", "gamma": 0.3}, "gamma"),

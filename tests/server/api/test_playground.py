@@ -51,7 +51,8 @@ def test_both_groups_stream_by_keyboard_alone(page, tmp_path):
     bodies = []
     page.on("request", lambda r: r.method == "POST" and bodies.append(r.post_data_json))
     page.keyboard.type(KEY)
-    for key in "Tab", "Tab", "ArrowLeft", "ArrowLeft", "Tab", "3", "Tab", "3", "0", "Enter":
+    sliders = "Tab", "Tab", "ArrowLeft", "ArrowLeft", "Tab", "End"
+    for key in *sliders, "Tab", "3", "Tab", "3", "0", "Enter":
         page.keyboard.press(key)
     for group in "instruct", "mixed":
         texts, score = finished(page, group)
@@ -60,8 +61,8 @@ def test_both_groups_stream_by_keyboard_alone(page, tmp_path):
     page.screenshot(path=tmp_path / "wide.png", full_page=True)
 
     with page.expect_request("**/chat/completions"):
-        page.get_by_role("slider").press("ArrowLeft")
-    assert [body["gamma"] for body in bodies] == [1, 0.4, 0.35]
+        page.get_by_role("slider", name="Gamma").press("ArrowLeft")
+    assert [(body["gamma"], body["spread"]) for body in bodies] == [(1, 0), (0.4, 1), (0.35, 1)]
     page.keyboard.press("Escape")
     expect(page.locator("#mixed [role=status]")).to_have_text("Stopped")
 
@@ -75,9 +76,9 @@ def test_refusals_are_shown(page):
     page.keyboard.type("wrong\n")
     expect(page.get_by_role("alert")).to_contain_text("refused this key", **PATIENCE)
     page.get_by_label("API key").fill(KEY)
-    page.get_by_role("slider").press("Home")
+    page.get_by_label("Tokens").fill("9999")
     page.keyboard.press("Control+Enter")
-    expect(page.get_by_role("alert")).to_contain_text("no less than", **PATIENCE)
+    expect(page.get_by_role("alert")).to_contain_text("9999", **PATIENCE)
 
 
 def test_model_text_stays_text(page):

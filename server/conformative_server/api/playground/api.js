@@ -46,8 +46,8 @@ export function asCurl(request, needsKey) {
   ].join(" \\\n  ");
 }
 
-export function asPython({ gamma, ...standard }, needsKey) {
-  const fields = Object.entries({ ...standard, extra_body: { gamma } });
+export function asPython({ gamma, spread, ...standard }, needsKey) {
+  const fields = Object.entries({ ...standard, extra_body: { gamma, spread } });
   const key = needsKey ? 'os.environ["VLLM_API_KEY"]' : '"unused"';
   return [
     ...(needsKey ? ["import os"] : []),

@@ -4,6 +4,7 @@ import { vendi } from "./vendi.js";
 const $ = (id) => document.getElementById(id);
 const key = () => $("key").value.trim();
 const running = new Map(); // a group's id -> its AbortController
+const SLIDERS = ["gamma", "spread"];
 let model;
 let compared; // the request that the instruct's group shows
 
@@ -14,13 +15,14 @@ const request = () => ({
   max_tokens: $("tokens").valueAsNumber,
   temperature: $("temperature").valueAsNumber,
   gamma: $("gamma").valueAsNumber,
+  spread: $("spread").valueAsNumber,
 });
-const unmixed = () => ({ ...request(), model: `${model}:instruct`, gamma: 1 });
+const unmixed = () => ({ ...request(), model: `${model}:instruct`, gamma: 1, spread: 0 });
 
 async function connect() {
   const card = await pairCard(key());
   const { instruct, base, settings } = card.conformative;
-  if (!model && !$("gamma").dataset.moved) $("gamma").value = settings.gamma;
+  for (const id of SLIDERS) if (!model && !$(id).dataset.moved) $(id).value = settings[id];
   model = card.id;
   $("pair").textContent = `${instruct}, alone and mixed with ${base}`;
   showRequest();
@@ -28,7 +30,7 @@ async function connect() {
 
 function showRequest() {
   const needsKey = !$("key-field").hidden;
-  $("gamma-value").textContent = $("gamma").valueAsNumber.toFixed(2);
+  for (const id of SLIDERS) $(`${id}-value`).textContent = $(id).valueAsNumber.toFixed(2);
   $("curl").textContent = asCurl(request(), needsKey);
   $("python").textContent = asPython(request(), needsKey);
 }
@@ -68,7 +70,8 @@ async function fill(id, body) {
 
 function fillMixed() {
   $("error").textContent = "";
-  $("mixed-title").textContent = `Conformative, gamma ${$("gamma").value}`;
+  const settings = SLIDERS.map((id) => `${id} ${$(id).value}`);
+  $("mixed-title").textContent = ["Conformative", ...settings].join(", ");
   fill("mixed", request());
 }
 
@@ -82,11 +85,13 @@ $("form").addEventListener("submit", (event) => {
     fillMixed();
   }, showError);
 });
-$("gamma").addEventListener("change", () => {
-  $("gamma").dataset.moved = true;
-  if (compared === JSON.stringify(unmixed())) fillMixed();
-  else if (compared) $("form").requestSubmit();
-});
+for (const id of SLIDERS) {
+  $(id).addEventListener("change", () => {
+    $(id).dataset.moved = true;
+    if (compared === JSON.stringify(unmixed())) fillMixed();
+    else if (compared) $("form").requestSubmit();
+  });
+}
 $("form").addEventListener("input", showRequest);
 $("stop").addEventListener("click", stop);
 document.addEventListener("keydown", (event) => {
