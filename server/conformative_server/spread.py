@@ -10,9 +10,10 @@ from torch.nn.functional import embedding_bag
 
 LENGTH = 256  # tokens of a reply, over which the steering fades to nothing
 PUSH = 350.0  # nats for a word whose vector is the siblings' mean gist
-PULL = 0.36  # towards the prompt, as a share of the push
+PULL = 0.34  # towards the prompt, as a share of the push
 MAX_BONUS = 3.0  # nats
-ECHO, ECHO_LENGTH = 2.5, 64  # nats off a word for each use in the reply's last tokens
+ECHO, ECHO_LENGTH = 3.5, 64  # nats off a word for each use in the reply's last tokens
+SHARPENING = 0.27  # Steering lifts unlikely words. Scaling the logits up wins the fluency back.
 QUORUM = 7  # The mean of fewer siblings is mostly noise, so they steer in proportion.
 # A gist is about 0.7 long when it has this many words.
 REPLY_WORDS, PROMPT_WORDS = 25.0, 4.0

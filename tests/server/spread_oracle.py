@@ -65,13 +65,15 @@ class SpreadOracle:
         heading = torch.zeros_like(topic)
         for sibling in siblings:
             said = self.gist(self.reply(*sibling)[0], 25)
-            heading += 350 * (0.36 * said.norm() * topic - said) / count
+            heading += 350 * (0.34 * said.norm() * topic - said) / count
         bonus = (self.vectors @ heading).clamp(max=3)
         for token in own[-64:]:
-            bonus[token] -= 2.5 * self.weights[token] * len(siblings) / count
+            bonus[token] -= 3.5 * self.weights[token] * len(siblings) / count
+        strength = options["spread"] * max(0, 1 - age / 256)
+        mixed = (mixed * (1 + 0.27 * strength * len(siblings) / count)).log_softmax(0)
         words = mixed[self.steered]
         if words.isfinite().any():
-            moved = words + options["spread"] * max(0, 1 - age / 256) * bonus[self.steered]
+            moved = words + strength * bonus[self.steered]
             mixed = mixed.masked_scatter(self.steered, moved.log_softmax(0) + words.logsumexp(0))
         return mixed
 

@@ -67,7 +67,7 @@ class Spreader:
         lengths_np: np.ndarray,  # [num_reqs], of the prompt and the reply so far
         allowed: Tensor | None,  # [num_reqs] bool; None for all
     ) -> None:
-        """Share out the probability of the words anew. Every other token keeps its own."""
+        """Sharpen, then share out the words' probability anew. Other tokens keep their own."""
         num_generated = lengths_np - self._states.prompt_len.np[slots_np]
         unfaded = (num_generated < spread.LENGTH) | self._restarts
         active = np.flatnonzero((self._strength[slots_np] > 0) & (num_generated >= 0) & unfaded)
@@ -89,6 +89,7 @@ class Spreader:
         bonus = spread.word_bonus(steered, heading, lexicon.vectors, spread.MAX_BONUS)
         spread.damp_echoes_(bonus, token_ids, lexicon.weights, quorum)
         strength = device(self._strength[slots]) * fade * (1 if allowed is None else allowed[rows])
+        steered *= 1 + spread.SHARPENING * (strength * quorum)[:, None]
         keep = siblings.new_ones(len(rows), len(lexicon.unsteered_ids))
         mix_(steered, bonus, strength, lexicon.unsteered_ids, keep)
         scores[rows] = steered
