@@ -13,6 +13,7 @@ from itertools import product
 import torch
 from torch.utils.benchmark import Timer
 
+from conformative_server import spread
 from conformative_server.mixing import base_shift, mix_
 from conformative_server.typical import keep_typical
 
@@ -49,6 +50,23 @@ def no_waiting(device):
         torch.cuda.set_sync_debug_mode("default")
 
 
+def steering(scores):
+    """Spread's arithmetic for one group, to time. The engine's tests have its oracle."""
+    (batch, vocab), device = scores.shape, scores.device
+    vectors = torch.randn(vocab, 1024, device=device, dtype=torch.bfloat16) / 32
+    token_ids = torch.randint(vocab, (batch, spread.LENGTH), device=device)
+    siblings = ~torch.eye(batch, dtype=torch.bool, device=device)
+    weights = torch.ones(vocab, device=device)
+
+    def steer():
+        gists = spread.gist(token_ids, vectors, spread.REPLY_WORDS)
+        heading, quorum = spread.headings(siblings, gists, gists)
+        bonus = spread.word_bonus(scores, heading, vectors, spread.MAX_BONUS)
+        spread.damp_echoes_(bonus, token_ids, weights, quorum)
+
+    return steer
+
+
 def check(batch, vocab, device):
     """One row of the table."""
     torch.manual_seed(0)
@@ -64,16 +82,18 @@ def check(batch, vocab, device):
         mix_(scores, base_shift(instruct, base, vocab), 1 - gamma, control_ids, keep)
         return scores
 
+    steer = steering(truncated)
     with no_waiting(device):
+        steer()
         mixed, typical = mix(truncated.clone()), keep_typical(truncated, mass)
     expected = expected_mixture(instruct, base, valid, gamma)
     error = (mixed.log_softmax(-1) - expected)[valid].abs().max().item()
     assert error < TOLERANCE and mixed.isfinite().equal(valid), error
     assert typical_mass_error(truncated, typical.isfinite(), mass) < TOLERANCE
 
-    steps = lambda: mix(mixed), lambda: keep_typical(truncated, mass)
+    steps = lambda: mix(mixed), lambda: keep_typical(truncated, mass), steer
     times = [Timer("step()", globals={"step": step}).timeit(10).median * 1e3 for step in steps]
-    return f"| {batch} | {vocab:,} | {error:.0e} | {times[0]:.3f} | {times[1]:.3f} |"
+    return f"| {batch} | {vocab:,} | {error:.0e} |" + "".join(f" {ms:.3f} |" for ms in times)
 
 
 def main():
@@ -83,7 +103,8 @@ def main():
     parser.add_argument("--vocabularies", type=int, nargs="+", default=[32_768, 128_256, 256_000])
     args = parser.parse_args()
     print(torch.cuda.get_device_name() if args.device == "cuda" else "CPU", torch.__version__)
-    print("| Batch | Vocabulary | Largest error | Mix, ms | Typical, ms |\n" + "|---" * 5 + "|")
+    print("| Batch | Vocabulary | Largest error | Mix, ms | Typical, ms | Spread, ms |")
+    print("|---" * 6 + "|")
     for batch, vocab in product(args.batches, args.vocabularies):
         print(check(batch, vocab, args.device), flush=True)
 

@@ -68,7 +68,7 @@ def _texts(tokenizer: Any, vocabulary: Vocabulary) -> list[str]:
 def _empty_chat(tokenizer: Any) -> list[int]:
     if not tokenizer.chat_template:
         return []
-    turns = [{"role": "user", "content": ""}]
+    turns = [{"role": "user", "content": "."}]  # A template may refuse a blank turn.
     return tokenizer.apply_chat_template(turns, return_dict=False)
 
 

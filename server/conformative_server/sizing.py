@@ -110,8 +110,8 @@ class Layout:
 
     def cache_tokens(self, models: Sequence[Shape], gpu_bytes: float) -> int:
         """The size of each replica's KV cache: 0 if the weights leave no room."""
-        sampler = (SAMPLER_BYTES_PER_ID + LEXICON_BYTES_PER_ID) * models[0].vocab_size
-        room = USABLE_SHARE * gpu_bytes - WORKING_BYTES - sampler
+        id_bytes = SAMPLER_BYTES_PER_ID + (LEXICON_BYTES_PER_ID if len(models) > 1 else 0)
+        room = USABLE_SHARE * gpu_bytes - WORKING_BYTES - id_bytes * models[0].vocab_size
         return max(0, int(min((room - weights) / token for weights, token in self._stages(models))))
 
     def requests(self, models: Sequence[Shape], gpu_bytes: float, context: int) -> int:

@@ -81,9 +81,9 @@ def test_a_setting_that_fails_on_held_out_prompts_is_not_recommended(tune, promp
 
 def test_the_default_sweep_covers_each_lever():
     tried = candidates(Settings(), default_grids(Settings()), (), 0.05)
-    assert len(tried) == 28
+    assert len(tried) == 31
     options = {key for c in tried if c.family == "mixed" for key in c.options}
-    assert options == {"gamma", "temperature", "top_p", "base_context", "presence_penalty"}
+    assert options == {"gamma", "temperature", "top_p", "base_context", "spread"}
 
 
 def test_bad_input(prompts):
