@@ -111,7 +111,7 @@ def test_gpus_get_the_flags_that_make_the_pair_fit(llama, monkeypatch):
 
     os.environ["CONFORMATIVE_DEVICE"] = "gpu"
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda gpu: (24 * GIB, 24 * GIB))
-    assert check(2, GIB).endswith("--tensor-parallel-size 2 --max-model-len 35840 or less")
+    assert check(2, GIB).endswith("--tensor-parallel-size 2 --max-model-len 33792 or less")
     with pytest.raises(UserError, match="no room"):
         check(1, GIB)
     with pytest.raises(diagnosis.Caution, match="--shm-size"):
