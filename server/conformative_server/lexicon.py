@@ -78,12 +78,11 @@ def _whitened(head: Callable[[Tensor], Tensor], origin: Tensor, count: int) -> T
     Raw embeddings mostly tell how common a token is. They are read through `head`, so that it does
     not matter how the weights are packed, quantised or spread over devices.
     """
+    bias = head(origin[None])
 
     def along(directions: Tensor, step: int) -> Tensor:  # [count / step, len(directions)]
         def read(part: Tensor) -> Tensor:
-            logits = (
-                head(part.to(origin.dtype))[:, :count:step] - head(origin[None])[:, :count:step]
-            )
+            logits = head(part.to(origin.dtype))[:, :count:step] - bias[:, :count:step]
             return logits - logits.mean(-1, keepdim=True)
 
         return torch.cat([read(part) for part in directions.split(_CHUNK)]).T
