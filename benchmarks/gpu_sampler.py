@@ -60,9 +60,12 @@ def steering(scores):
 
     def steer():
         gists = spread.gist(token_ids, vectors, spread.REPLY_WORDS)
-        heading, quorum = spread.headings(siblings, gists, gists)
+        replies = spread.Gists(gists, gists)
+        heading, quorum, freedom = spread.course(replies, replies, siblings, gists)
         bonus = spread.word_bonus(scores, heading, vectors, spread.MAX_BONUS)
         spread.damp_echoes_(bonus, token_ids, weights, quorum)
+        spread.sharpen_(bonus, weights, freedom)
+        spread.break_loops_(bonus, token_ids, weights > 0, quorum)
 
     return steer
 

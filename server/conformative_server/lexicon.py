@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +20,10 @@ TASK_WORDS = {
     *("write", "writing", "compose", "create", "generate", "describe", "tell", "give", "please"),
     *("prompt", "story", "poem", "essay", "text", "short", "user", "assistant", "system"),
 }
+# A reply is held back from these, and from the chat template's words, which a base likes to copy.
+ALWAYS_FRAME, ROLES = {"prompt", "story"}, {"user", "assistant"}
 
-_SAMPLE_SIZE = 16_384  # tokens, for the covariance
+_SAMPLE_SIZE = 16_384  # of the commonest tokens, for the mean and covariance
 _CHUNK = 256  # rows of logits at once, as in a full batch
 _PROBE = 0.05  # keeps logits small, where a soft-cap is linear
 
@@ -38,23 +40,39 @@ class Lexicon:
         texts = _texts(tokenizer, vocabulary)[:width]
         texts += [""] * (width - len(texts))
         is_word = torch.tensor([any(map(str.isalpha, text)) for text in texts])
-        starts_word = torch.tensor([not text[:1].islower() for text in texts])
-        weights = ((is_word.cumsum(0) / COMMON).log() / math.log(RARE / COMMON)).clamp(0, 1)
-        weights = weights.where(is_word, 0)
+        starts_word = is_word & torch.tensor([not text[:1].islower() for text in texts])
+        ranks = is_word.cumsum(0).where(is_word, torch.inf)
+        weights = ((ranks / COMMON).log() / math.log(RARE / COMMON)).clamp(0, 1).where(is_word, 0)
 
         self.weights = weights.to(origin.device)  # [vocab]
+        self.starts_word = starts_word.to(origin.device)  # [vocab] bool
         # Steering a word's later pieces would misspell it.
-        self.unsteered_ids = ((weights == 0) | ~starts_word).nonzero()[:, 0].to(origin.device)
-        vectors = _whitened(head, origin, min(vocabulary.num_shared, width))
+        self.is_steered = (self.starts_word & (self.weights > 0)).float()  # [vocab]
+        self.unsteered_ids = (self.is_steered == 0).nonzero()[:, 0]
+        frequencies = 1 / ranks[: vocabulary.num_shared]  # Zipf's law
+        vectors = _whitened(head, origin, frequencies.to(origin.device))
         self.vectors = pad(vectors, (0, 0, 0, width - len(vectors)))  # [vocab, at most WIDTH]
         self.vectors *= self.weights[:, None]
 
-        self._task_ids = {i for i, text in enumerate(texts) if text.strip().lower() in TASK_WORDS}
+        self._words = words = [text.strip().lower() for text in texts]
         self._template_ids = Counter(_empty_chat(tokenizer))
+        named = ALWAYS_FRAME | ROLES
+        ids = [i for i, word in enumerate(words) if word in named or i in self._template_ids]
+        self.frame_ids = torch.tensor(ids, dtype=torch.int64, device=origin.device)
+        self._frame_words = [words[i] for i in ids]
 
-    def topic(self, prompt_ids: Iterable[int]) -> set[int]:
+    def topic(self, prompt_ids: Sequence[int]) -> list[int]:
         """The prompt's tokens, less what the chat template adds and what only names the task."""
-        return (Counter(prompt_ids) - self._template_ids).keys() - self._task_ids
+        return [i for i in self._own(prompt_ids) if self._words[i] not in TASK_WORDS]
+
+    def frame(self, prompt_ids: Sequence[int]) -> list[bool]:
+        """Which `frame_ids` to hold back: not those that the prompt lacks, or has of its own."""
+        added = {self._words[i] for i in prompt_ids}
+        added -= {self._words[i] for i in self._own(prompt_ids)}
+        return [word in ALWAYS_FRAME or word in added for word in self._frame_words]
+
+    def _own(self, prompt_ids: Sequence[int]) -> Iterable[int]:
+        return Counter(prompt_ids) - self._template_ids
 
 
 def _texts(tokenizer: Any, vocabulary: Vocabulary) -> list[str]:
@@ -72,22 +90,22 @@ def _empty_chat(tokenizer: Any) -> list[int]:
     return tokenizer.apply_chat_template(turns, return_dict=False)
 
 
-def _whitened(head: Callable[[Tensor], Tensor], origin: Tensor, count: int) -> Tensor:
-    """The first `count` tokens' output embeddings as unit vectors, with every axis counting alike.
+def _whitened(head: Callable[[Tensor], Tensor], origin: Tensor, frequencies: Tensor) -> Tensor:
+    """The first tokens' output embeddings as unit vectors, with every axis counting alike in text.
 
     Raw embeddings mostly tell how common a token is. They are read through `head`, so that it does
     not matter how the weights are packed, quantised or spread over devices.
     """
-    bias = head(origin[None])
+    bias, shares = head(origin[None]), normalize(frequencies[:_SAMPLE_SIZE], p=1, dim=0)
 
-    def along(directions: Tensor, step: int) -> Tensor:  # [count / step, len(directions)]
+    def along(directions: Tensor, count: int) -> Tensor:  # [count, len(directions)]
         def read(part: Tensor) -> Tensor:
-            logits = head(part.to(origin.dtype))[:, :count:step] - bias[:, :count:step]
-            return logits - logits.mean(-1, keepdim=True)
+            logits = head(part.to(origin.dtype))[:, :count] - bias[:, :count]
+            return logits.sub_(logits[:, :_SAMPLE_SIZE].float() @ shares[:, None])
 
         return torch.cat([read(part) for part in directions.split(_CHUNK)]).T
 
-    sample = along(torch.eye(len(origin), device=origin.device), -(-count // _SAMPLE_SIZE))
-    variances, axes = torch.linalg.eigh(sample.float().T.cov())
+    sample = along(torch.eye(len(origin), device=origin.device), len(shares)).float()
+    variances, axes = torch.linalg.eigh(sample.T * shares @ sample)
     scales = _PROBE * variances[-WIDTH:].clamp(min=1e-6 * variances[-1] + 1e-30).rsqrt()
-    return normalize(along((axes[:, -WIDTH:] * scales).T, 1)).contiguous()
+    return normalize(along((axes[:, -WIDTH:] * scales).T, len(frequencies))).contiguous()

@@ -1,22 +1,46 @@
 """The mathematics of spread, which steers a prompt's samples apart. Needs only torch.
 
 A text is summed up as a *gist*: the sum of its words' vectors, shrunk to a length below 1. Each
-reply is steered so that the mean of its siblings' gists would hold the prompt's and nothing else.
+reply is steered to share the prompt's gist with its siblings, and nothing else.
 docs/diverse.md says how the constants were chosen.
 """
 
+from typing import NamedTuple
+
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, normalize
 
 LENGTH = 256  # tokens of a reply, over which the steering fades to nothing
-PUSH = 350.0  # nats for a word whose vector is the siblings' mean gist
-PULL = 0.34  # towards the prompt, as a share of the push
-MAX_BONUS = 3.0  # nats
-ECHO, ECHO_LENGTH = 3.5, 64  # nats off a word for each use in the reply's last tokens
-SHARPENING = 0.27  # Steering lifts unlikely words. Scaling the logits up wins the fluency back.
 QUORUM = 7  # The mean of fewer siblings is mostly noise, so they steer in proportion.
 # A gist is about 0.7 long when it has this many words.
-REPLY_WORDS, PROMPT_WORDS = 25.0, 4.0
+REPLY_WORDS, PROMPT_WORDS = 25.0, 1.0
+
+# Forces, in nats for a word whose vector is the gist in question.
+PUSH = 900.0  # away from the siblings
+SELF_PUSH = 32.0  # away from the reply itself, or it would dwell on the words that siblings leave
+PULL = 550.0  # towards the prompt while the reply has too little of it, and away if too much
+ANCHOR = 45.0  # towards what sets the reply's incipit apart
+
+AIM, HEAD_START = 0.2, 0.1  # the prompt's share of a reply's gist, and a length to begin from
+SETTLED = 0.62  # An incipit this far from its siblings' has done the work of the other forces.
+
+MAX_BONUS = 6.0  # nats. With much more, replies turn into word association.
+ECHO, ECHO_LENGTH = 4.5, 64  # nats off a word for each use in the reply's last tokens
+LOOP = 3.0  # nats off a word for each time that it has followed the last two tokens
+FRAME = 8.0  # nats off the words around the prompt, which lead to talk about the task
+SHARPENING = 0.6  # Steering lifts unlikely words. Scaling the logits up wins the fluency back.
+LIFT = 0.7  # nats for every steered word, which sharpening would lose to "the" and "and"
+
+
+class Gists(NamedTuple):
+    incipit: Tensor  # [num_replies, width]
+    whole: Tensor  # [num_replies, width], of the reply so far, incipit included
+
+
+class Course(NamedTuple):
+    heading: Tensor  # [num_reqs, width]
+    quorum: Tensor  # [num_reqs] in [0, 1]
+    freedom: Tensor  # [num_reqs] in [0, 1], what the incipit leaves to the other forces
 
 
 def gist(
@@ -24,24 +48,30 @@ def gist(
     vectors: Tensor,  # [vocab, width]
     num_words: float,
 ) -> Tensor:  # [num_texts, width] float32
-    """Each different token counts once."""
-    ids = token_ids.sort().values
-    first = ids.diff(prepend=ids.new_full((len(ids), 1), -1)) > 0
-    total = embedding_bag(
-        ids.clamp(min=0), vectors, mode="sum", per_sample_weights=first.to(vectors.dtype)
-    ).float()
-    return total * (total.square().sum(-1, keepdim=True) + num_words).rsqrt()
+    present = (token_ids >= 0).to(vectors.dtype)
+    total = embedding_bag(token_ids.clamp(min=0), vectors, mode="sum", per_sample_weights=present)
+    return total.float() * (total.float().square().sum(-1, keepdim=True) + num_words).rsqrt()
 
 
-def headings(
-    siblings: Tensor,  # [num_reqs, num_replies] bool
-    replies: Tensor,  # [num_replies, width] gists
+def course(
+    own: Gists,  # one for each request
+    group: Gists,
+    siblings: Tensor,  # [num_reqs, len(group)] bool
     prompts: Tensor,  # [num_reqs, width] gists
-) -> tuple[Tensor, Tensor]:  # [num_reqs, width], and [num_reqs] in [0, 1]
-    """Where each request should head, and how much of a quorum its siblings make."""
+) -> Course:
+    """Where each request should head."""
     shares = siblings / siblings.sum(-1, keepdim=True).clamp(min=QUORUM)
-    said = shares @ replies.norm(dim=-1, keepdim=True)
-    return PUSH * (PULL * said * prompts - shares @ replies), shares.sum(-1)
+    quorum, topic = shares.sum(-1, keepdim=True), normalize(prompts)
+
+    away = PUSH * shares @ group.whole + SELF_PUSH * quorum * own.whole
+    push = _dot(away, topic) * topic - away  # which leaves the topic to the pull
+    aim = AIM * (_length(own.whole) + HEAD_START) * _length(prompts)
+    pull = PULL * quorum * (aim - _dot(own.whole, topic)) * topic
+
+    apart = quorum * own.incipit - shares @ group.incipit
+    freedom = (1 - _length(apart) / SETTLED).clamp(min=0).sqrt()
+    heading = freedom * (freedom * push + pull) + ANCHOR * apart
+    return Course(heading, quorum[:, 0], freedom[:, 0])
 
 
 def word_bonus(
@@ -64,3 +94,32 @@ def damp_echoes_(
     recent = token_ids[:, -ECHO_LENGTH:]
     ids = recent.clamp(min=0)
     bonus.scatter_add_(1, ids, -ECHO * quorum[:, None] * weights[ids] * (recent >= 0))
+
+
+def sharpen_(
+    scores: Tensor,  # [num_reqs, vocab]
+    is_steered: Tensor,  # [vocab], 0 or 1
+    strength: Tensor,  # [num_reqs]
+) -> None:
+    scores.mul_(1 + SHARPENING * strength[:, None]).addcmul_(LIFT * strength[:, None], is_steered)
+
+
+def break_loops_(
+    scores: Tensor,  # [num_reqs, vocab]
+    token_ids: Tensor,  # as above
+    starts_word: Tensor,  # [vocab] bool. Punctuation and a word's later pieces must stay free.
+    strength: Tensor,  # [num_reqs]
+) -> None:
+    """Sharpened text is prone to loops, also of words too common to count as echoes."""
+    first, second, third = token_ids.unfold(1, 3, 1).unbind(-1)
+    again = (first == token_ids[:, -2:-1]) & (second == token_ids[:, -1:]) & (first >= 0)
+    ids = third.clamp(min=0)
+    scores.scatter_add_(1, ids, -LOOP * strength[:, None] * (again & starts_word[ids]))
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(-1, keepdim=True)
+
+
+def _length(a: Tensor) -> Tensor:
+    return a.norm(dim=-1, keepdim=True)

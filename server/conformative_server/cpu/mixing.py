@@ -42,9 +42,8 @@ def _project(
             if row[token] > -np.inf:
                 dot = splat(0.0)
                 for i in range(0, width, LANES):
-                    dot = dot + load(vectors, token * width + i, width - i) * load(
-                        own, i, width - i
-                    )
+                    n = width - i
+                    dot = dot + load(vectors, token * width + i, n) * load(own, i, n)
                 out[r, token] = min(total(dot), limit)
 
 

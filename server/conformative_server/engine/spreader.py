@@ -1,6 +1,6 @@
 """Steers each request that asks for `spread` away from its siblings, one step at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -31,8 +31,8 @@ class Spreader:
         self._marker_ids = set(vocabulary.marker_ids)
         # A model that reasons starts its reply again at a marker, and only the device sees when.
         self._restarts = bool(vocabulary.opener_ids)
-        self._is_restart = torch.zeros(vocabulary.size, dtype=torch.bool, device=states.device)
-        self._is_restart[list(vocabulary.marker_ids)] = self._restarts
+        self._is_marker = torch.zeros(vocabulary.size, dtype=torch.bool, device=states.device)
+        self._is_marker[list(vocabulary.marker_ids)] = True
 
     @cached_property
     def _lexicon(self) -> Lexicon:
@@ -44,21 +44,31 @@ class Spreader:
         return self._no_gists(self._states.max_num_reqs)
 
     @cached_property
-    def _replies(self) -> Tensor:  # [num_rows, width] gists
-        return self._no_gists(self._groups.num_rows)
+    def _frames(self) -> Tensor:  # [max_num_reqs, num_frame_ids], the weights of those held back
+        lexicon = self._lexicon
+        return lexicon.weights.new_zeros(self._states.max_num_reqs, len(lexicon.frame_ids))
+
+    @cached_property
+    def _replies(self) -> spread.Gists:
+        num_rows = self._groups.num_rows
+        return spread.Gists(self._no_gists(num_rows), self._no_gists(num_rows))
 
     def add_request(self, slot: int, request_id: str, plan: Plan, prompt: Sequence[int]) -> None:
         self._strength[slot] = plan.spread
         if not plan.spread:
             return
         assert plan.options.group
-        if self._groups.join(slot, request_id, plan.options.group):
-            self._replies[self._groups.row_of_slot[slot]].zero_()
         # What follows a chat's last marker is the start of the reply, such as an incipit.
         ends = (i + 1 for i in reversed(range(len(prompt))) if prompt[i] in self._marker_ids)
         self._reply_start[slot] = start = next(ends, len(prompt))
-        topic = self._to_device(np.array([[-1, *self._lexicon.topic(prompt[:start])]]))
-        self._prompts[slot] = spread.gist(topic, self._lexicon.vectors, spread.PROMPT_WORDS)[0]
+        lexicon, asked = self._lexicon, prompt[:start]
+        self._prompts[slot] = self._gist(lexicon.topic(asked), spread.PROMPT_WORDS)
+        held_back = self._to_device(np.array(lexicon.frame(asked), bool))
+        self._frames[slot] = lexicon.weights[lexicon.frame_ids] * held_back
+        if self._groups.join(slot, request_id, plan.options.group):
+            incipit = self._gist(prompt[start:][-spread.LENGTH :], spread.REPLY_WORDS)
+            row = self._groups.row_of_slot[slot]
+            self._replies.incipit[row] = self._replies.whole[row] = incipit
 
     def steer_(
         self,
@@ -76,23 +86,34 @@ class Spreader:
         lexicon, device, slots = self._lexicon, self._to_device, slots_np[active]
         token_ids, age = self._reply_tokens(slots, lengths_np[active], num_generated[active])
         fade = 1 - age / spread.LENGTH
-
-        own = device(self._groups.row_of_slot[slots])
-        gists = spread.gist(token_ids, lexicon.vectors, spread.REPLY_WORDS)
-        self._replies[own] = torch.where(fade[:, None] > 0, gists, self._replies[own])
-        members, siblings = map(device, self._groups.siblings(slots))
-        prompts = self._prompts[device(slots)]
-        heading, quorum = spread.headings(siblings, self._replies[members], prompts)
+        course = self._course(slots, token_ids, fade > 0)
 
         rows = device(active)
         steered = scores[rows]
-        bonus = spread.word_bonus(steered, heading, lexicon.vectors, spread.MAX_BONUS)
-        spread.damp_echoes_(bonus, token_ids, lexicon.weights, quorum)
         strength = device(self._strength[slots]) * fade * (1 if allowed is None else allowed[rows])
-        steered *= 1 + spread.SHARPENING * (strength * quorum)[:, None]
-        keep = siblings.new_ones(len(rows), len(lexicon.unsteered_ids))
+        force = strength * course.quorum
+        bonus = spread.word_bonus(steered, course.heading, lexicon.vectors, spread.MAX_BONUS)
+        spread.damp_echoes_(bonus, token_ids, lexicon.weights, course.quorum)
+        spread.sharpen_(steered, lexicon.is_steered, force * course.freedom)
+        keep = rows.new_ones(len(rows), len(lexicon.unsteered_ids), dtype=torch.bool)
         mix_(steered, bonus, strength, lexicon.unsteered_ids, keep)
+        spread.break_loops_(steered, token_ids, lexicon.starts_word, force)
+        steered[:, lexicon.frame_ids] -= spread.FRAME * force[:, None] * self._frames[device(slots)]
         scores[rows] = steered
+
+    def _course(self, slots: np.ndarray, token_ids: Tensor, is_fresh: Tensor) -> spread.Course:
+        """Bring these replies' gists up to date, then read each against its siblings'."""
+        device, (incipits, wholes) = self._to_device, self._replies
+        own = device(self._groups.row_of_slot[slots])
+        gists = spread.gist(token_ids, self._lexicon.vectors, spread.REPLY_WORDS)
+        wholes[own] = torch.where(is_fresh[:, None], gists, wholes[own])
+        members, siblings = map(device, self._groups.siblings(slots))
+        return spread.course(
+            spread.Gists(incipits[own], gists),
+            spread.Gists(incipits[members], wholes[members]),
+            siblings,
+            self._prompts[device(slots)],
+        )
 
     def _reply_tokens(
         self, slots: np.ndarray, lengths: np.ndarray, num_generated: np.ndarray
@@ -102,10 +123,15 @@ class Spreader:
         positions = lengths[:, None] + np.arange(-spread.LENGTH, 0)
         columns = positions.clip(0, self._states.max_model_len - 1)  # a dummy run may be longer
         ids = self._states.all_token_ids.gpu[device(slots[:, None]), device(columns)]
-        restarts = self._is_restart[ids.clamp(max=len(self._is_restart) - 1)]
         in_reply = device(positions >= self._reply_start[slots, None])
-        in_reply &= restarts.flip(1).cumsum(1).flip(1) == 0
+        if self._restarts:
+            is_marker = self._is_marker[ids.clamp(max=len(self._is_marker) - 1)]
+            in_reply &= is_marker.flip(1).cumsum(1).flip(1) == 0
         return ids.long().where(in_reply, -1), in_reply.sum(1).minimum(device(num_generated))
+
+    def _gist(self, token_ids: Iterable[int], num_words: float) -> Tensor:  # [width]
+        ids = self._to_device(np.array([[-1, *token_ids]]))
+        return spread.gist(ids, self._lexicon.vectors, num_words)[0]
 
     def _no_gists(self, count: int) -> Tensor:
         vectors = self._lexicon.vectors

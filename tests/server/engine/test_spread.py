@@ -72,6 +72,12 @@ def test_a_requests_samples_steer_one_another_as_they_are_written(llm, oracle, n
         ("", {"base_prompt": TOPIC * 6}),
         ("", {"allowed_token_ids": [2, 28, 260]}),  # no words at all
         ("", {"allowed_token_ids": [3150, 6341, 14176], "max_tokens": 70}),  # echoes
+        (
+            "",
+            {"allowed_token_ids": [28, 260, 274], "max_tokens": 40},
+        ),  # loops of ",", "the", "-ing"
+        ("Gulls circled", {}),  # the siblings' incipit
+        ("Lanterns, barnacles and seaweed. " * 9, {}),  # one that leaves no freedom
         ("<think>", {}),
         ("<think>", {"mix_reasoning": True}),
         ("<think>", {"logit_bias": {THINK: 7.0, END_THINK: 8.0}, "max_tokens": 24}),
@@ -82,6 +88,27 @@ def test_a_group_remembers_its_earlier_replies(llm, oracle, opening, fields):
     earlier = generate(llm, chat(llm, TOPIC) + "Gulls circled", n=3, group=group)
     output = generate(llm, chat(llm, TOPIC) + opening, seed=7, group=group, **fields)
     assert error_after(finished(earlier), oracle, output, **fields) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_chat", "held_back"),
+    [
+        ("A lighthouse", True, {" story", " Face", " AI", "User"}),
+        ("A lighthouse and its AI's user", True, {" story", " Face"}),
+        ("A lighthouse", False, {" story"}),
+    ],
+)
+def test_replies_are_held_back_from_words_that_only_frame_the_prompt(
+    llm, oracle, asked, is_chat, held_back
+):
+    words = {oracle.tokenizer.encode(w)[0]: w for w in (" story", " Face", " AI", "User", " face")}
+    prompt, group = chat(llm, asked) if is_chat else asked, uuid4().hex
+    earlier = generate(llm, prompt, n=3, group=group)
+    fields = {"group": group, "allowed_token_ids": list(words)}
+    output = generate(llm, prompt, **fields)
+    assert error_after(finished(earlier), oracle, output, **fields) < TOLERANCE
+    frame = oracle.frame(oracle.split(output.prompt_token_ids)[0])
+    assert {words[token] for token in frame if token in words} == held_back
 
 
 def test_the_steering_fades_to_nothing(llm, oracle):
