@@ -21,7 +21,7 @@ SELF_PUSH = 32.0  # away from the reply itself, or it would dwell on the words t
 PULL = 550.0  # towards the prompt while the reply has too little of it, and away if too much
 ANCHOR = 45.0  # towards what sets the reply's incipit apart
 
-AIM, HEAD_START = 0.2, 0.1  # the prompt's share of a reply's gist, and a length to begin from
+AIM, HEAD_START = 0.2, 0.1  # the prompt's share of a reply's gist, and a length to start at
 SETTLED = 0.62  # An incipit this far from its siblings' has done the work of the other forces.
 
 MAX_BONUS = 6.0  # nats. With much more, replies turn into word association.

@@ -77,7 +77,7 @@ class Spreader:
         lengths_np: np.ndarray,  # [num_reqs], of the prompt and the reply so far
         allowed: Tensor | None,  # [num_reqs] bool; None for all
     ) -> None:
-        """Sharpen, then share out the words' probability anew. Other tokens keep their own."""
+        """The numbered steps of docs/diverse.md."""
         num_generated = lengths_np - self._states.prompt_len.np[slots_np]
         unfaded = (num_generated < spread.LENGTH) | self._restarts
         active = np.flatnonzero((self._strength[slots_np] > 0) & (num_generated >= 0) & unfaded)
