@@ -80,7 +80,7 @@ class SpreadOracle:
         """The heading, and the freedom that the incipit leaves."""
         asked, incipit = self.split(prompt)
         own, topic = self.gist(self.reply(prompt, past)[0]), self.gist(self.topic(asked), 1)
-        unit = topic / topic.norm()
+        unit = topic / topic.norm() if topic.any() else topic
         push, pull, apart = torch.zeros(3, len(topic), dtype=torch.float64)
         for sibling in siblings:
             away = 900 * self.gist(self.reply(*sibling)[0]) + 32 * own
