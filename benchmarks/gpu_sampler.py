@@ -15,6 +15,7 @@ from torch.utils.benchmark import Timer
 
 from conformative_server import spread
 from conformative_server.mixing import base_shift, mix_
+from conformative_server.sizing import WORD_WIDTH
 from conformative_server.typical import keep_typical
 
 TOLERANCE = 1e-4
@@ -53,19 +54,19 @@ def no_waiting(device):
 def steering(scores):
     """Spread's arithmetic for one group, to time. The engine's tests have its oracle."""
     (batch, vocab), device = scores.shape, scores.device
-    vectors = torch.randn(vocab, 1024, device=device, dtype=torch.bfloat16) / 32
+    vectors = torch.randn(vocab, WORD_WIDTH, device=device, dtype=torch.bfloat16) / 32
+    weights = torch.ones(vocab, device=device)
+    some_ids = torch.arange(0, vocab, 3, device=device)
+    words = spread.Words(vectors, weights, weights > 0, weights, some_ids, some_ids[:64])
     token_ids = torch.randint(vocab, (batch, spread.LENGTH), device=device)
     siblings = ~torch.eye(batch, dtype=torch.bool, device=device)
-    weights = torch.ones(vocab, device=device)
+    frames, strength = siblings.new_ones(batch, 64), weights.new_ones(batch)
 
     def steer():
         gists = spread.gist(token_ids, vectors, spread.REPLY_WORDS)
         replies = spread.Gists(gists, gists)
-        heading, quorum, freedom = spread.course(replies, replies, siblings, gists)
-        bonus = spread.word_bonus(scores, heading, vectors, spread.MAX_BONUS)
-        spread.damp_echoes_(bonus, token_ids, weights, quorum)
-        spread.sharpen_(bonus, weights, freedom)
-        spread.break_loops_(bonus, token_ids, weights > 0, quorum)
+        course = spread.course(replies, replies, siblings, gists)
+        spread.steer_(scores.clone(), token_ids, course, frames, strength, words)
 
     return steer
 

@@ -2,16 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from operator import eq
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from conformative_server.sizing import WORD_WIDTH
+from conformative_server.spread import Words
 from conformative_server.vocabulary import Vocabulary
 
-WIDTH = 1024  # of a vector, at most
 # Tokenizers number their tokens from the commonest. A word's weight rises from 0 to 1 between
 # these ranks, which leaves out "the" and "was" with no list of any one language's.
 COMMON, RARE = 300, 2000
@@ -26,6 +29,12 @@ ALWAYS_FRAME, ROLES = {"prompt", "story"}, {"user", "assistant"}
 _SAMPLE_SIZE = 16_384  # of the commonest tokens, for the mean and covariance
 _CHUNK = 256  # rows of logits at once, as in a full batch
 _PROBE = 0.05  # keeps logits small, where a soft-cap is linear
+
+
+class Prompt(NamedTuple):
+    topic_ids: list[int]  # less what the chat template adds and what only names the task
+    frame: list[bool]  # which of the `frame_ids` to hold back
+    reply_start: int  # Any tokens from here on are an incipit.
 
 
 class Lexicon:
@@ -43,36 +52,42 @@ class Lexicon:
         starts_word = is_word & torch.tensor([not text[:1].islower() for text in texts])
         ranks = is_word.cumsum(0).where(is_word, torch.inf)
         weights = ((ranks / COMMON).log() / math.log(RARE / COMMON)).clamp(0, 1).where(is_word, 0)
-
-        self.weights = weights.to(origin.device)  # [vocab]
-        self.starts_word = starts_word.to(origin.device)  # [vocab] bool
         # Steering a word's later pieces would misspell it.
-        self.is_steered = (self.starts_word & (self.weights > 0)).float()  # [vocab]
-        self.unsteered_ids = (self.is_steered == 0).nonzero()[:, 0]
+        is_steered = starts_word & (weights > 0)
         frequencies = 1 / ranks[: vocabulary.num_shared]  # Zipf's law
         vectors = _whitened(head, origin, frequencies.to(origin.device))
-        self.vectors = pad(vectors, (0, 0, 0, width - len(vectors)))  # [vocab, at most WIDTH]
-        self.vectors *= self.weights[:, None]
+        vectors = pad(vectors, (0, 0, 0, width - len(vectors)))
+        vectors *= weights.to(origin.device)[:, None]
 
-        self._words = words = [text.strip().lower() for text in texts]
-        self._template_ids = Counter(_empty_chat(tokenizer))
+        self._marker_ids = set(vocabulary.marker_ids)
+        template = _empty_chat(tokenizer)
+        self._template_ids = Counter(template)
+        self._role_ids = template[self._after_markers(template) :]  # such as "assistant\n"
+        self._texts = texts = [text.strip().lower() for text in texts]
         named = ALWAYS_FRAME | ROLES
-        ids = [i for i, word in enumerate(words) if word in named or i in self._template_ids]
-        self.frame_ids = torch.tensor(ids, dtype=torch.int64, device=origin.device)
-        self._frame_words = [words[i] for i in ids]
+        frame_ids = [i for i, text in enumerate(texts) if text in named or i in self._template_ids]
+        self._frame_texts = [texts[i] for i in frame_ids]
 
-    def topic(self, prompt_ids: Sequence[int]) -> list[int]:
-        """The prompt's tokens, less what the chat template adds and what only names the task."""
-        return [i for i in self._own(prompt_ids) if self._words[i] not in TASK_WORDS]
+        ids = (~is_steered).nonzero()[:, 0], torch.tensor(frame_ids, dtype=torch.int64)
+        tables = vectors, weights, starts_word, is_steered.float(), *ids
+        self.words = Words(*(table.to(origin.device) for table in tables))
 
-    def frame(self, prompt_ids: Sequence[int]) -> list[bool]:
-        """Which `frame_ids` to hold back: not those that the prompt lacks, or has of its own."""
-        added = {self._words[i] for i in prompt_ids}
-        added -= {self._words[i] for i in self._own(prompt_ids)}
-        return [word in ALWAYS_FRAME or word in added for word in self._frame_words]
+    def read(self, prompt_ids: Sequence[int]) -> Prompt:
+        start = self._after_markers(prompt_ids)
+        start += sum(takewhile(bool, map(eq, prompt_ids[start:], self._role_ids)))
+        texts, asked = self._texts, Counter(prompt_ids[:start])
+        own = asked - self._template_ids
+        added = {texts[i] for i in asked} - {texts[i] for i in own}
+        return Prompt(
+            topic_ids=[i for i in own if texts[i] not in TASK_WORDS],
+            frame=[text in ALWAYS_FRAME or text in added for text in self._frame_texts],
+            reply_start=start,
+        )
 
-    def _own(self, prompt_ids: Sequence[int]) -> Iterable[int]:
-        return Counter(prompt_ids) - self._template_ids
+    def _after_markers(self, ids: Sequence[int]) -> int:
+        """Where a chat's last marker ends, or a plain text does."""
+        ends = (i + 1 for i in reversed(range(len(ids))) if ids[i] in self._marker_ids)
+        return next(ends, len(ids))
 
 
 def _texts(tokenizer: Any, vocabulary: Vocabulary) -> list[str]:
@@ -87,7 +102,7 @@ def _empty_chat(tokenizer: Any) -> list[int]:
     if not tokenizer.chat_template:
         return []
     turns = [{"role": "user", "content": "."}]  # A template may refuse a blank turn.
-    return tokenizer.apply_chat_template(turns, return_dict=False)
+    return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
 
 
 def _whitened(head: Callable[[Tensor], Tensor], origin: Tensor, frequencies: Tensor) -> Tensor:
@@ -107,5 +122,5 @@ def _whitened(head: Callable[[Tensor], Tensor], origin: Tensor, frequencies: Ten
 
     sample = along(torch.eye(len(origin), device=origin.device), len(shares)).float()
     variances, axes = torch.linalg.eigh(sample.T * shares @ sample)
-    scales = _PROBE * variances[-WIDTH:].clamp(min=1e-6 * variances[-1] + 1e-30).rsqrt()
-    return normalize(along((axes[:, -WIDTH:] * scales).T, len(frequencies))).contiguous()
+    scales = _PROBE * variances[-WORD_WIDTH:].clamp(min=1e-6 * variances[-1] + 1e-30).rsqrt()
+    return normalize(along((axes[:, -WORD_WIDTH:] * scales).T, len(frequencies))).contiguous()

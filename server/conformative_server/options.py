@@ -11,7 +11,7 @@ Mass = Annotated[float, Field(gt=0, le=1)]
 
 SUFFIXES = ("instruct", "diverse", "base")  # of a pair's other model names, as in NAME:base
 # The model name NAME:diverse. docs/diverse.md says how it was chosen.
-DIVERSE = {"gamma": 0.35, "spread": 1.0}
+DIVERSE = {"gamma": 0.5, "spread": 1.0}
 
 
 class Options(BaseModel):

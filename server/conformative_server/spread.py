@@ -7,8 +7,11 @@ docs/diverse.md says how the constants were chosen.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
+
+from conformative_server.mixing import mix_
 
 LENGTH = 256  # tokens of a reply, over which the steering fades to nothing
 QUORUM = 7  # The mean of fewer siblings is mostly noise, so they steer in proportion.
@@ -16,13 +19,14 @@ QUORUM = 7  # The mean of fewer siblings is mostly noise, so they steer in propo
 REPLY_WORDS, PROMPT_WORDS = 25.0, 1.0
 
 # Forces, in nats for a word whose vector is the gist in question.
-PUSH = 900.0  # away from the siblings
-SELF_PUSH = 32.0  # away from the reply itself, or it would dwell on the words that siblings leave
+PUSH = 650.0  # away from the siblings
+SELF_PUSH = 22.0  # away from the reply itself, or it would dwell on the words that siblings leave
 PULL = 550.0  # towards the prompt while the reply has too little of it, and away if too much
-ANCHOR = 45.0  # towards what sets the reply's incipit apart
+ANCHOR = 30.0  # towards what sets the reply's incipit apart
 
-AIM, HEAD_START = 0.2, 0.1  # the prompt's share of a reply's gist, and a length to start at
-SETTLED = 0.62  # An incipit this far from its siblings' has done the work of the other forces.
+AIM = 5.0  # the cosine of a reply's gist with the prompt's, in multiples of a chance one
+HEAD_START = 0.1  # a length of gist to aim by, before the reply has one
+SETTLED = 0.62  # An incipit this far from its siblings' has done the work of the push.
 
 MAX_BONUS = 6.0  # nats. With much more, replies turn into word association.
 ECHO, ECHO_LENGTH = 4.5, 64  # nats off a word for each use in the reply's last tokens
@@ -30,6 +34,15 @@ LOOP = 3.0  # nats off a word for each time that it has followed the last two to
 FRAME = 8.0  # nats off the words around the prompt, which lead to talk about the task
 SHARPENING = 0.6  # Steering lifts unlikely words. Scaling the logits up wins the fluency back.
 LIFT = 0.7  # nats for every steered word, which sharpening would lose to "the" and "and"
+
+
+class Words(NamedTuple):
+    vectors: Tensor  # [vocab, width], each as long as its weight
+    weights: Tensor  # [vocab] in [0, 1]
+    starts_word: Tensor  # [vocab] bool
+    is_steered: Tensor  # [vocab], 0 or 1
+    unsteered_ids: Tensor
+    frame_ids: Tensor  # of the words that may only frame a prompt
 
 
 class Gists(NamedTuple):
@@ -40,7 +53,7 @@ class Gists(NamedTuple):
 class Course(NamedTuple):
     heading: Tensor  # [num_reqs, width]
     quorum: Tensor  # [num_reqs] in [0, 1]
-    freedom: Tensor  # [num_reqs] in [0, 1], what the incipit leaves to the other forces
+    freedom: Tensor  # [num_reqs] in [0, 1], what the incipit leaves to the push
 
 
 def gist(
@@ -50,7 +63,8 @@ def gist(
 ) -> Tensor:  # [num_texts, width] float32
     present = (token_ids >= 0).to(vectors.dtype)
     total = embedding_bag(token_ids.clamp(min=0), vectors, mode="sum", per_sample_weights=present)
-    return total.float() * (total.float().square().sum(-1, keepdim=True) + num_words).rsqrt()
+    total = total.float()
+    return total * (_dot(total, total) + num_words).rsqrt()
 
 
 def course(
@@ -65,13 +79,33 @@ def course(
 
     away = PUSH * shares @ group.whole + SELF_PUSH * quorum * own.whole
     push = _dot(away, topic) * topic - away  # which leaves the topic to the pull
-    aim = AIM * (_length(own.whole) + HEAD_START) * _length(prompts)
+    chance = prompts.shape[1] ** -0.5  # the typical cosine of two unrelated vectors
+    aim = AIM * chance * (_length(own.whole) + HEAD_START) * _length(prompts)
     pull = PULL * quorum * (aim - _dot(own.whole, topic)) * topic
 
     apart = quorum * own.incipit - shares @ group.incipit
-    freedom = (1 - _length(apart) / SETTLED).clamp(min=0).sqrt()
-    heading = freedom * (freedom * push + pull) + ANCHOR * apart
-    return Course(heading, quorum[:, 0], freedom[:, 0])
+    freedom = (1 - _length(apart) / SETTLED).clamp(min=0)
+    return Course(freedom * push + pull + ANCHOR * apart, quorum[:, 0], freedom[:, 0])
+
+
+def steer_(
+    scores: Tensor,  # [num_reqs, vocab] float32 logits; -inf where ruled out
+    token_ids: Tensor,  # [num_reqs, length] of each reply, the latest last; -1 before its start
+    course: Course,
+    frames: Tensor,  # [num_reqs, len(frame_ids)] bool, true for the words to hold back
+    strength: Tensor,  # [num_reqs]
+    words: Words,
+) -> None:
+    """The numbered steps of docs/diverse.md."""
+    force = strength * course.quorum
+    bonus = word_bonus(scores, course.heading, words.vectors, MAX_BONUS)
+    _damp_echoes_(bonus, token_ids, words.weights, course.quorum)
+    sharpness = (force * course.freedom.sqrt())[:, None]
+    scores.mul_(1 + SHARPENING * sharpness).addcmul_(LIFT * sharpness, words.is_steered)
+    keep = scores.new_ones(len(scores), len(words.unsteered_ids), dtype=torch.bool)
+    mix_(scores, bonus, strength, words.unsteered_ids, keep)
+    _break_loops_(scores, token_ids, words.starts_word, force)
+    scores[:, words.frame_ids] -= FRAME * force[:, None] * words.weights[words.frame_ids] * frames
 
 
 def word_bonus(
@@ -84,37 +118,20 @@ def word_bonus(
     return (heading.to(vectors.dtype) @ vectors.T).float().clamp_(max=limit)
 
 
-def damp_echoes_(
-    bonus: Tensor,  # [num_reqs, vocab]
-    token_ids: Tensor,  # [num_reqs, length], the latest last; -1 where there is no token
-    weights: Tensor,  # [vocab]
-    quorum: Tensor,  # [num_reqs]
-) -> None:
+def _damp_echoes_(bonus: Tensor, token_ids: Tensor, weights: Tensor, quorum: Tensor) -> None:
     """No sibling uses a reply's own words, so without this it would take refuge in them."""
     recent = token_ids[:, -ECHO_LENGTH:]
     ids = recent.clamp(min=0)
     bonus.scatter_add_(1, ids, -ECHO * quorum[:, None] * weights[ids] * (recent >= 0))
 
 
-def sharpen_(
-    scores: Tensor,  # [num_reqs, vocab]
-    is_steered: Tensor,  # [vocab], 0 or 1
-    strength: Tensor,  # [num_reqs]
-) -> None:
-    scores.mul_(1 + SHARPENING * strength[:, None]).addcmul_(LIFT * strength[:, None], is_steered)
-
-
-def break_loops_(
-    scores: Tensor,  # [num_reqs, vocab]
-    token_ids: Tensor,  # as above
-    starts_word: Tensor,  # [vocab] bool. Punctuation and a word's later pieces must stay free.
-    strength: Tensor,  # [num_reqs]
-) -> None:
+def _break_loops_(scores: Tensor, token_ids: Tensor, starts_word: Tensor, force: Tensor) -> None:
     """Sharpened text is prone to loops, also of words too common to count as echoes."""
     first, second, third = token_ids.unfold(1, 3, 1).unbind(-1)
     again = (first == token_ids[:, -2:-1]) & (second == token_ids[:, -1:]) & (first >= 0)
     ids = third.clamp(min=0)
-    scores.scatter_add_(1, ids, -LOOP * strength[:, None] * (again & starts_word[ids]))
+    # Punctuation and a word's later pieces must stay free.
+    scores.scatter_add_(1, ids, -LOOP * force[:, None] * (again & starts_word[ids]))
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

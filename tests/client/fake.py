@@ -53,7 +53,7 @@ def pair_cards(name="pair", base="org/base", gamma=0.5):
         "base_revision": "2",
     }
     names = {name: {"gamma": gamma}, f"{name}:instruct": {"gamma": 1.0}, f"{name}:base": {}}
-    names[f"{name}:diverse"] = {"gamma": 0.35, "spread": 1.0}
+    names[f"{name}:diverse"] = {"gamma": 0.5, "spread": 1.0}
     return [{"id": id, "conformative": {**pair, "settings": s}} for id, s in names.items()]
 
 

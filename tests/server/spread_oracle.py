@@ -30,7 +30,8 @@ class SpreadOracle:
         self.frame = cache(self.frame)
         self.steered = self.starts_word & (self.weights > 0)
         empty = [{"role": "user", "content": ""}]
-        self.template = Counter(self.tokenizer.apply_chat_template(empty, return_dict=False))
+        chat = self.tokenizer.apply_chat_template(empty, add_generation_prompt=True)
+        self.template, self.role = Counter(chat["input_ids"]), self.tokenizer.encode("assistant\n")
 
     @cached_property
     def vectors(self):
@@ -54,6 +55,8 @@ class SpreadOracle:
     def split(self, prompt):
         """What was asked, and the incipit."""
         start = self.after_marker(prompt) or len(prompt)
+        if prompt[start : start + len(self.role)] == self.role:
+            start += len(self.role)
         return tuple(prompt[:start]), prompt[start:]
 
     def reply(self, prompt, past):
@@ -83,13 +86,14 @@ class SpreadOracle:
         unit = topic / topic.norm() if topic.any() else topic
         push, pull, apart = torch.zeros(3, len(topic), dtype=torch.float64)
         for sibling in siblings:
-            away = 900 * self.gist(self.reply(*sibling)[0]) + 32 * own
+            away = 650 * self.gist(self.reply(*sibling)[0]) + 22 * own
             push -= away - (away @ unit) * unit
-            pull += 550 * (0.2 * (own.norm() + 0.1) * topic.norm() - own @ unit) * unit
+            aim = 5 * (own.norm() + 0.1) * topic.norm() / math.sqrt(len(topic))
+            pull += 550 * (aim - own @ unit) * unit
             apart += self.gist(incipit) - self.gist(self.split(sibling[0])[1])
         count = max(len(siblings), 7)
-        freedom = math.sqrt(max(0, 1 - (apart / count).norm() / 0.62))
-        return (freedom**2 * push + freedom * pull + 45 * apart) / count, freedom
+        freedom = max(0, 1 - (apart / count).norm() / 0.62)
+        return (freedom * push + pull + 30 * apart) / count, freedom
 
     def step(self, mixed, prompt, past, siblings, options):
         """`siblings` holds the prompt and the generated tokens of each."""
@@ -101,7 +105,7 @@ class SpreadOracle:
         bonus = (self.vectors @ heading).clamp(max=6)
         for token in own[-64:]:
             bonus[token] -= 4.5 * self.weights[token] * quorum
-        sharp = strength * quorum * freedom
+        sharp = strength * quorum * math.sqrt(freedom)
         mixed = mixed * (1 + 0.6 * sharp) + 0.7 * sharp * self.steered.double()
         words = mixed[self.steered]
         if words.isfinite().any():

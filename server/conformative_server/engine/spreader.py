@@ -13,7 +13,6 @@ from conformative_server import spread
 from conformative_server.engine.groups import Groups
 from conformative_server.engine.plan import Plan
 from conformative_server.lexicon import Lexicon
-from conformative_server.mixing import mix_
 from conformative_server.vocabulary import Vocabulary
 
 
@@ -28,7 +27,6 @@ class Spreader:
         self._groups = Groups(states.max_num_reqs)
         self._strength = np.zeros(states.max_num_reqs, np.float32)
         self._reply_start = np.zeros(states.max_num_reqs, np.int64)
-        self._marker_ids = set(vocabulary.marker_ids)
         # A model that reasons starts its reply again at a marker, and only the device sees when.
         self._restarts = bool(vocabulary.opener_ids)
         self._is_marker = torch.zeros(vocabulary.size, dtype=torch.bool, device=states.device)
@@ -44,9 +42,9 @@ class Spreader:
         return self._no_gists(self._states.max_num_reqs)
 
     @cached_property
-    def _frames(self) -> Tensor:  # [max_num_reqs, num_frame_ids], the weights of those held back
-        lexicon = self._lexicon
-        return lexicon.weights.new_zeros(self._states.max_num_reqs, len(lexicon.frame_ids))
+    def _frames(self) -> Tensor:  # [max_num_reqs, num_frame_ids]
+        ids = self._lexicon.words.frame_ids
+        return ids.new_zeros(self._states.max_num_reqs, len(ids), dtype=torch.bool)
 
     @cached_property
     def _replies(self) -> spread.Gists:
@@ -58,13 +56,10 @@ class Spreader:
         if not plan.spread:
             return
         assert plan.options.group
-        # What follows a chat's last marker is the start of the reply, such as an incipit.
-        ends = (i + 1 for i in reversed(range(len(prompt))) if prompt[i] in self._marker_ids)
-        self._reply_start[slot] = start = next(ends, len(prompt))
-        lexicon, asked = self._lexicon, prompt[:start]
-        self._prompts[slot] = self._gist(lexicon.topic(asked), spread.PROMPT_WORDS)
-        held_back = self._to_device(np.array(lexicon.frame(asked), bool))
-        self._frames[slot] = lexicon.weights[lexicon.frame_ids] * held_back
+        topic_ids, frame, start = self._lexicon.read(prompt)
+        self._prompts[slot] = self._gist(topic_ids, spread.PROMPT_WORDS)
+        self._frames[slot] = self._to_device(np.array(frame, bool))
+        self._reply_start[slot] = start
         if self._groups.join(slot, request_id, plan.options.group):
             incipit = self._gist(prompt[start:][-spread.LENGTH :], spread.REPLY_WORDS)
             row = self._groups.row_of_slot[slot]
@@ -77,43 +72,32 @@ class Spreader:
         lengths_np: np.ndarray,  # [num_reqs], of the prompt and the reply so far
         allowed: Tensor | None,  # [num_reqs] bool; None for all
     ) -> None:
-        """The numbered steps of docs/diverse.md."""
         num_generated = lengths_np - self._states.prompt_len.np[slots_np]
         unfaded = (num_generated < spread.LENGTH) | self._restarts
         active = np.flatnonzero((self._strength[slots_np] > 0) & (num_generated >= 0) & unfaded)
         if not len(active):
             return
-        lexicon, device, slots = self._lexicon, self._to_device, slots_np[active]
+        device, slots = self._to_device, slots_np[active]
         token_ids, age = self._reply_tokens(slots, lengths_np[active], num_generated[active])
         fade = 1 - age / spread.LENGTH
-        course = self._course(slots, token_ids, fade > 0)
-
-        rows = device(active)
-        steered = scores[rows]
+        rows, at = device(active), device(slots)
+        course = self._course(slots, token_ids, self._prompts[at], fade > 0)
         strength = device(self._strength[slots]) * fade * (1 if allowed is None else allowed[rows])
-        force = strength * course.quorum
-        bonus = spread.word_bonus(steered, course.heading, lexicon.vectors, spread.MAX_BONUS)
-        spread.damp_echoes_(bonus, token_ids, lexicon.weights, course.quorum)
-        spread.sharpen_(steered, lexicon.is_steered, force * course.freedom)
-        keep = rows.new_ones(len(rows), len(lexicon.unsteered_ids), dtype=torch.bool)
-        mix_(steered, bonus, strength, lexicon.unsteered_ids, keep)
-        spread.break_loops_(steered, token_ids, lexicon.starts_word, force)
-        steered[:, lexicon.frame_ids] -= spread.FRAME * force[:, None] * self._frames[device(slots)]
+        steered = scores[rows]
+        spread.steer_(steered, token_ids, course, self._frames[at], strength, self._lexicon.words)
         scores[rows] = steered
 
-    def _course(self, slots: np.ndarray, token_ids: Tensor, is_fresh: Tensor) -> spread.Course:
+    def _course(
+        self, slots: np.ndarray, token_ids: Tensor, prompts: Tensor, is_fresh: Tensor
+    ) -> spread.Course:
         """Bring these replies' gists up to date, then read each against its siblings'."""
         device, (incipits, wholes) = self._to_device, self._replies
         own = device(self._groups.row_of_slot[slots])
-        gists = spread.gist(token_ids, self._lexicon.vectors, spread.REPLY_WORDS)
+        gists = spread.gist(token_ids, self._lexicon.words.vectors, spread.REPLY_WORDS)
         wholes[own] = torch.where(is_fresh[:, None], gists, wholes[own])
         members, siblings = map(device, self._groups.siblings(slots))
-        return spread.course(
-            spread.Gists(incipits[own], gists),
-            spread.Gists(incipits[members], wholes[members]),
-            siblings,
-            self._prompts[device(slots)],
-        )
+        group = spread.Gists(incipits[members], wholes[members])
+        return spread.course(spread.Gists(incipits[own], gists), group, siblings, prompts)
 
     def _reply_tokens(
         self, slots: np.ndarray, lengths: np.ndarray, num_generated: np.ndarray
@@ -131,8 +115,8 @@ class Spreader:
 
     def _gist(self, token_ids: Iterable[int], num_words: float) -> Tensor:  # [width]
         ids = self._to_device(np.array([[-1, *token_ids]]))
-        return spread.gist(ids, self._lexicon.vectors, num_words)[0]
+        return spread.gist(ids, self._lexicon.words.vectors, num_words)[0]
 
     def _no_gists(self, count: int) -> Tensor:
-        vectors = self._lexicon.vectors
+        vectors = self._lexicon.words.vectors
         return vectors.new_zeros(count, vectors.shape[1], dtype=torch.float32)

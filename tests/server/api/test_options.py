@@ -45,7 +45,7 @@ BIAS = {"504": 3.0, "6403": -2.0}
         ({"model": "creative"}, {"gamma": CREATIVE["gamma"]}),
         ({"model": "creative", "gamma": 0.7}, {"gamma": 0.7}),
         ({"model": "pair:instruct"}, {"gamma": 1}),
-        ({"model": "pair:diverse"}, {"gamma": 0.35}),
+        ({"model": "pair:diverse"}, {"gamma": 0.5}),
         ({"model": "pair:base"}, {"gamma": 1, "judge": BASE}),
         ({"top_p": 1}, {"gamma": 0.5, "top_p": 0.95}),
         ({"truncate": False}, {"gamma": 0.5, "top_p": 2}),

@@ -72,10 +72,7 @@ def test_a_requests_samples_steer_one_another_as_they_are_written(llm, oracle, n
         ("", {"base_prompt": TOPIC * 6}),
         ("", {"allowed_token_ids": [2, 28, 260]}),  # no words at all
         ("", {"allowed_token_ids": [3150, 6341, 14176], "max_tokens": 70}),  # echoes
-        (
-            "",
-            {"allowed_token_ids": [28, 260, 274], "max_tokens": 40},
-        ),  # loops of ",", "the", "-ing"
+        ("", {"allowed_token_ids": [28, 260, 274], "max_tokens": 40}),  # loops of ", the -ing"
         ("Gulls circled", {}),  # the siblings' incipit
         ("Lanterns, barnacles and seaweed. " * 9, {}),  # one that leaves no freedom
         ("<think>", {}),
@@ -109,6 +106,18 @@ def test_replies_are_held_back_from_words_that_only_frame_the_prompt(
     assert error_after(finished(earlier), oracle, output, **fields) < TOLERANCE
     frame = oracle.frame(oracle.split(output.prompt_token_ids)[0])
     assert {words[token] for token in frame if token in words} == held_back
+
+
+def test_the_role_that_opens_a_reply_is_not_part_of_it(llm):
+    """Or all siblings would flee the word "assistant", and in the same direction."""
+    fields = {"n": 2, "max_tokens": 1, "allowed_token_ids": [3150, 6341], "logprobs": 2}
+
+    def log_odds(spread):
+        [step] = generate(llm, chat(llm, "."), spread=spread, **fields).outputs[0].logprobs
+        return step[3150].logprob - step[6341].logprob
+
+    sharpening = 1 + 0.6 / 7  # all that is left of the steering, with no topic and no words yet
+    assert log_odds(1.0) == pytest.approx(sharpening * log_odds(0.0), abs=TOLERANCE)
 
 
 def test_the_steering_fades_to_nothing(llm, oracle):
