@@ -16,7 +16,7 @@ from conformative import UserError
 from conformative_server.commands import serve
 from conformative_server.compatibility import check_pair
 from conformative_server.pair import PairConfig
-from tests.server.api.pair import STORY
+from tests.server.api.pair import ROUTES, STORY
 
 VLLM = str(Path(sys.executable).with_name("vllm"))
 VLLM_ENV = {"CONFORMATIVE_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -115,6 +115,20 @@ def test_a_base_with_another_vocabulary_stops_the_start(tiny_folders, tmp_path):
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     assert "has another vocabulary" in failed_start(tiny_folders[0], str(tmp_path))
+
+
+@pytest.mark.extended
+def test_min_gamma_bounds_every_route(tiny_folders):
+    instruct, base = tiny_folders
+    beyond = [{"gamma": 0.39}, {"vllm_xargs": {"gamma": 0}}, {"spread": 0.1}]
+    with Server(instruct, "--base", base, "--served-model-name=pair", "--min-gamma=0.4") as server:
+        for path, body in ROUTES.items():
+            assert server.http.post(path, json=body | {"gamma": 0.4}).is_success, path
+            for fields in beyond:
+                reply = server.http.post(path, json=body | fields)
+                assert reply.status_code == 400, (path, fields)
+                assert "this server" in reply.json()["error"]["message"]
+            assert server.http.post(path, json=body | {"model": "pair:diverse"}).status_code == 404
 
 
 class GatedHub(BaseHTTPRequestHandler):
