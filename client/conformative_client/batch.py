@@ -47,7 +47,7 @@ class Batch:
             stored = {(s.prompt_id, s.index) for s in self._run.samples() if s.index < n}
             self._failed_before = {failure.prompt_id for failure in self._run.failures()}
             jobs = self._jobs(prompts, stored)
-            self._progress.start(len(stored), total)
+            self._progress.start(len(stored), total, self._concurrency)
             cause = None
             try:
                 async with asyncio.TaskGroup() as workers:

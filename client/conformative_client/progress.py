@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 _LINE_INTERVAL_S = 10.0
 _MAX_NOTICES_PER_INTERVAL = 5
-_BAR = "{percentage:3.0f}%|{bar}| {n}/{total} samples{postfix}, {remaining} left"
+_BAR = "{percentage:3.0f}%|{bar}| {n}/{total} samples{postfix}"
 
 
 class Progress:
@@ -16,17 +16,14 @@ class Progress:
         self._bar: tqdm | None = None
         self._recent_notices: set[str] = set()
         self._started = self._notices_since = self._last_line = time.monotonic()
-        self._total = self._initial = self._tokens = self._retries = self._failed = 0
-        self.done = 0
+        self.done = self._total = self._initial = self._concurrency = 0
+        self._tokens = self._retries = self._failed = 0
 
-    def start(self, done: int, total: int) -> None:
-        self.done, self._initial, self._total = done, done, total
+    def start(self, done: int, total: int, concurrency: int) -> None:
+        self.done, self._initial, self._total, self._concurrency = done, done, total, concurrency
         self._started = self._last_line = time.monotonic()
         if self._visible and sys.stderr.isatty():
-            # Replies come in bursts, so only the mean rate gives a steady time left.
-            self._bar = tqdm(
-                total=total, initial=done, bar_format=_BAR, smoothing=0, dynamic_ncols=True
-            )
+            self._bar = tqdm(total=total, initial=done, bar_format=_BAR, dynamic_ncols=True)
         else:
             self._write(f"{done}/{total} samples")
 
@@ -59,24 +56,33 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
         elif self.done > self._initial or self._failed:
-            self._write(f"{self.done}/{self._total} samples, {self._counts()}")
+            self._write(f"{self.done}/{self._total} samples, {self._rate()}{self._troubles()}")
 
     def _show(self) -> None:
         now = time.monotonic()
         if self._bar is not None:
-            self._bar.set_postfix_str(self._counts(), refresh=False)
+            self._bar.set_postfix_str(self._pace() + self._troubles(), refresh=False)
             self._bar.update(self.done - self._bar.n)
         elif now - self._last_line >= _LINE_INTERVAL_S:
             self._last_line = now
-            left = "?"
-            if new := self.done - self._initial:
-                left = tqdm.format_interval((self._total - self.done) * (now - self._started) / new)
-            self._write(f"{self.done}/{self._total} samples, {self._counts()}, {left} left")
+            self._write(f"{self.done}/{self._total} samples, {self._pace()}{self._troubles()}")
 
-    def _counts(self) -> str:
-        rate = self._tokens / max(time.monotonic() - self._started, 1e-3)
+    def _pace(self) -> str:
+        """Until a whole wave of replies is back, the few short ones say nothing of the pace."""
+        new, missing = self.done - self._initial, self._total - self.done - self._failed
+        if not new or (new < self._concurrency and missing):
+            return f"{min(missing, self._concurrency)} under way"
+        return f"{self._rate()}, {tqdm.format_interval(missing * self._elapsed() / new)} left"
+
+    def _rate(self) -> str:
+        return f"{self._tokens / self._elapsed():,.0f} tokens/s"
+
+    def _troubles(self) -> str:
         troubles = {"retried": self._retries, "failed": self._failed}
-        return f"{rate:,.0f} tokens/s" + "".join(f", {n} {w}" for w, n in troubles.items() if n)
+        return "".join(f", {count} {word}" for word, count in troubles.items() if count)
+
+    def _elapsed(self) -> float:
+        return max(time.monotonic() - self._started, 1e-3)
 
     def _write(self, line: str) -> None:
         if self._visible:
