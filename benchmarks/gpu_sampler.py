@@ -63,10 +63,11 @@ def steering(scores):
     frames, strength = siblings.new_ones(batch, 64), weights.new_ones(batch)
 
     def steer():
-        gists = spread.gist(token_ids, vectors, spread.REPLY_WORDS)
+        gists = spread.reply_gist(token_ids, vectors)
         replies = spread.Gists(gists, gists)
         course = spread.course(replies, replies, siblings, gists)
-        spread.steer_(scores.clone(), token_ids, course, frames, strength, words)
+        recent = spread.Recent(token_ids, token_ids)
+        spread.steer_(scores.clone(), recent, course, frames, strength, words)
 
     return steer
 

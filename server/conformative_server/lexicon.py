@@ -16,8 +16,9 @@ from conformative_server.spread import Words
 from conformative_server.vocabulary import Vocabulary
 
 # Tokenizers number their tokens from the commonest. A word's weight rises from 0 to 1 between
-# these ranks, which leaves out "the" and "was" with no list of any one language's.
-COMMON, RARE = 300, 2000
+# these ranks, which leaves out "the" and "and" with no list of any one language's.
+COMMON, RARE = 100, 20_000
+GRAMMAR = 300  # Words up to this rank are not steered, since a sentence has little choice of them.
 # A reply that is drawn to these words of a prompt talks about the task, and does not do it.
 TASK_WORDS = {
     *("write", "writing", "compose", "create", "generate", "describe", "tell", "give", "please"),
@@ -53,7 +54,7 @@ class Lexicon:
         ranks = is_word.cumsum(0).where(is_word, torch.inf)
         weights = ((ranks / COMMON).log() / math.log(RARE / COMMON)).clamp(0, 1).where(is_word, 0)
         # Steering a word's later pieces would misspell it.
-        is_steered = starts_word & (weights > 0)
+        is_steered = starts_word & (ranks > GRAMMAR)
         frequencies = 1 / ranks[: vocabulary.num_shared]  # Zipf's law
         vectors = _whitened(head, origin, frequencies.to(origin.device))
         vectors = pad(vectors, (0, 0, 0, width - len(vectors)))

@@ -1,7 +1,7 @@
 """The mathematics of spread, which steers a prompt's samples apart. Needs only torch.
 
-A text is summed up as a *gist*: the sum of its words' vectors, shrunk to a length below 1. Each
-reply is steered to share the prompt's gist with its siblings, and nothing else.
+A text is summed up as a *gist*: a weighted sum of its words' vectors, shrunk to a length below 1.
+Each reply is steered to share the prompt's gist with its siblings, and nothing else.
 docs/diverse.md says how the constants were chosen.
 """
 
@@ -15,24 +15,26 @@ from conformative_server.mixing import mix_
 
 LENGTH = 256  # tokens of a reply, over which the steering fades to nothing
 QUORUM = 7  # The mean of fewer siblings is mostly noise, so they steer in proportion.
-# A gist is about 0.7 long when it has this many words.
-REPLY_WORDS, PROMPT_WORDS = 25.0, 1.0
+OPENING = 10  # Tokens count for less after about this many, since the opening sets the subject.
+# A gist is about 0.7 long when it has this many rare words.
+REPLY_WORDS, PROMPT_WORDS = 1.4, 0.5
 
 # Forces, in nats for a word whose vector is the gist in question.
-PUSH = 650.0  # away from the siblings
-SELF_PUSH = 22.0  # away from the reply itself, or it would dwell on the words that siblings leave
-PULL = 550.0  # towards the prompt while the reply has too little of it, and away if too much
+PUSH = 1500.0  # away from the siblings
+SELF_PUSH = 8.0  # away from the reply itself, or it would dwell on the words that siblings leave
+PULL = 450.0  # towards the prompt while the reply has too little of it, and away if too much
 ANCHOR = 30.0  # towards what sets the reply's incipit apart
 
-AIM = 5.0  # the cosine of a reply's gist with the prompt's, in multiples of a chance one
+AIM = 6.3  # the cosine of a reply's gist with the prompt's, in multiples of a chance one
 HEAD_START = 0.1  # a length of gist to aim by, before the reply has one
-SETTLED = 0.62  # An incipit this far from its siblings' has done the work of the push.
+SETTLED = 0.9  # An incipit this far from its siblings' has done the work of the push.
 
-MAX_BONUS = 6.0  # nats. With much more, replies turn into word association.
-ECHO, ECHO_LENGTH = 4.5, 64  # nats off a word for each use in the reply's last tokens
-LOOP = 3.0  # nats off a word for each time that it has followed the last two tokens
-FRAME = 8.0  # nats off the words around the prompt, which lead to talk about the task
-SHARPENING = 0.6  # Steering lifts unlikely words. Scaling the logits up wins the fluency back.
+MAX_BONUS = 6.5  # nats from each of push and pull. With much more, replies are word association.
+ECHO, ECHO_LENGTH = 4.0, 64  # nats off a word for each use in the reply's last tokens
+LOOP = 4.0  # nats off a word for each time that it has followed the last two tokens
+FRAME = 12.0  # nats off the words around the prompt, which lead to talk about the task
+SHARPENING = 0.4  # Steering lifts unlikely words. Scaling the logits up wins the fluency back.
+WORD_SHARPENING = 0.3  # more of it among the steered words
 LIFT = 0.7  # nats for every steered word, which sharpening would lose to "the" and "and"
 
 
@@ -45,26 +47,36 @@ class Words(NamedTuple):
     frame_ids: Tensor  # of the words that may only frame a prompt
 
 
+class Recent(NamedTuple):
+    """The last tokens of each request, the latest last, and -1 for those left out."""
+
+    reply: Tensor  # [num_reqs, length]
+    with_prompt: Tensor  # [num_reqs, length]
+
+
 class Gists(NamedTuple):
     incipit: Tensor  # [num_replies, width]
     whole: Tensor  # [num_replies, width], of the reply so far, incipit included
 
 
 class Course(NamedTuple):
-    heading: Tensor  # [num_reqs, width]
+    push: Tensor  # [num_reqs, width]
+    pull: Tensor  # [num_reqs, width]
     quorum: Tensor  # [num_reqs] in [0, 1]
     freedom: Tensor  # [num_reqs] in [0, 1], what the incipit leaves to the push
 
 
-def gist(
+def prompt_gist(
     token_ids: Tensor,  # [num_texts, length], -1 where there is no token
     vectors: Tensor,  # [vocab, width]
-    num_words: float,
 ) -> Tensor:  # [num_texts, width] float32
-    present = (token_ids >= 0).to(vectors.dtype)
-    total = embedding_bag(token_ids.clamp(min=0), vectors, mode="sum", per_sample_weights=present)
-    total = total.float()
-    return total * (_dot(total, total) + num_words).rsqrt()
+    return _gist(token_ids, token_ids >= 0, vectors, PROMPT_WORDS)
+
+
+def reply_gist(token_ids: Tensor, vectors: Tensor) -> Tensor:
+    present = token_ids >= 0
+    counts = present * (1 + present.cumsum(1) / OPENING).rsqrt()
+    return _gist(token_ids, counts, vectors, REPLY_WORDS)
 
 
 def course(
@@ -85,12 +97,12 @@ def course(
 
     apart = quorum * own.incipit - shares @ group.incipit
     freedom = (1 - _length(apart) / SETTLED).clamp(min=0)
-    return Course(freedom * push + pull + ANCHOR * apart, quorum[:, 0], freedom[:, 0])
+    return Course(freedom * push + ANCHOR * apart, pull, quorum[:, 0], freedom[:, 0])
 
 
 def steer_(
     scores: Tensor,  # [num_reqs, vocab] float32 logits; -inf where ruled out
-    token_ids: Tensor,  # [num_reqs, length] of each reply, the latest last; -1 before its start
+    recent: Recent,
     course: Course,
     frames: Tensor,  # [num_reqs, len(frame_ids)] bool, true for the words to hold back
     strength: Tensor,  # [num_reqs]
@@ -98,13 +110,17 @@ def steer_(
 ) -> None:
     """The numbered steps of docs/diverse.md."""
     force = strength * course.quorum
-    bonus = word_bonus(scores, course.heading, words.vectors, MAX_BONUS)
-    _damp_echoes_(bonus, token_ids, words.weights, course.quorum)
-    sharpness = (force * course.freedom.sqrt())[:, None]
+    # Under one limit, the prompt's words would gain no more than any that the siblings left.
+    bonus = word_bonus(scores, course.push, words.vectors, MAX_BONUS)
+    bonus += word_bonus(scores, course.pull, words.vectors, MAX_BONUS)
+    _damp_echoes_(bonus, recent.reply, words.weights, course.quorum)
+    sharpness = (course.quorum * course.freedom.sqrt())[:, None]
+    bonus.addcmul_(WORD_SHARPENING * sharpness, scores.nan_to_num(neginf=0))
+    sharpness = sharpness * strength[:, None]
     scores.mul_(1 + SHARPENING * sharpness).addcmul_(LIFT * sharpness, words.is_steered)
     keep = scores.new_ones(len(scores), len(words.unsteered_ids), dtype=torch.bool)
     mix_(scores, bonus, strength, words.unsteered_ids, keep)
-    _break_loops_(scores, token_ids, words.starts_word, force)
+    _break_loops_(scores, recent.with_prompt, words.starts_word, force)
     scores[:, words.frame_ids] -= FRAME * force[:, None] * words.weights[words.frame_ids] * frames
 
 
@@ -126,12 +142,18 @@ def _damp_echoes_(bonus: Tensor, token_ids: Tensor, weights: Tensor, quorum: Ten
 
 
 def _break_loops_(scores: Tensor, token_ids: Tensor, starts_word: Tensor, force: Tensor) -> None:
-    """Sharpened text is prone to loops, also of words too common to count as echoes."""
-    first, second, third = token_ids.unfold(1, 3, 1).unbind(-1)
-    again = (first == token_ids[:, -2:-1]) & (second == token_ids[:, -1:]) & (first >= 0)
-    ids = third.clamp(min=0)
+    """Sharpened text is prone to copy itself or the prompt, in words of any weight."""
+    runs = token_ids.unfold(1, 3, 1)
+    again = (runs[..., :2] == token_ids[:, None, -2:]).all(-1) & (runs >= 0).all(-1)
+    ids = runs[..., 2].clamp(min=0)
     # Punctuation and a word's later pieces must stay free.
     scores.scatter_add_(1, ids, -LOOP * force[:, None] * (again & starts_word[ids]))
+
+
+def _gist(token_ids: Tensor, counts: Tensor, vectors: Tensor, num_words: float) -> Tensor:
+    ids, counts = token_ids.clamp(min=0), counts.to(vectors.dtype)
+    total = embedding_bag(ids, vectors, mode="sum", per_sample_weights=counts).float()
+    return total * (_dot(total, total) + num_words).rsqrt()
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

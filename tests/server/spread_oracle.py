@@ -18,17 +18,17 @@ class SpreadOracle:
         self.markers = set(oracle.control_ids) - {oracle.base_tokenizer.eos_token_id}
         self.weights, self.frequencies = torch.zeros(2, self.size, dtype=torch.float64)
         self.starts_word, self.words = torch.zeros(self.size, dtype=torch.bool), {}
-        rank = 0
+        self.steered, rank = torch.zeros(self.size, dtype=torch.bool), 0
         for token in sorted(set(range(shared)) - set(oracle.control_ids)):
             text = self.tokenizer.decode([token])
             if any(letter.isalpha() for letter in text):
                 rank += 1
-                self.weights[token] = min(1, max(0, math.log(rank / 300, 2000 / 300)))
+                self.weights[token] = min(1, max(0, math.log(rank / 100, 20_000 / 100)))
                 self.frequencies[token] = 1 / rank
                 self.starts_word[token] = not text[0].islower()
+                self.steered[token] = self.starts_word[token] and rank > 300
                 self.words[token] = text.strip().lower()
         self.frame = cache(self.frame)
-        self.steered = self.starts_word & (self.weights > 0)
         empty = [{"role": "user", "content": ""}]
         chat = self.tokenizer.apply_chat_template(empty, add_generation_prompt=True)
         self.template, self.role = Counter(chat["input_ids"]), self.tokenizer.encode("assistant\n")
@@ -44,9 +44,11 @@ class SpreadOracle:
         vectors[:shared] = white / white.norm(dim=1, keepdim=True)
         return vectors * self.weights[:, None]
 
-    def gist(self, tokens, words=25):
-        total = self.vectors[list(tokens)[-256:]].sum(0)
-        return total / math.sqrt(total @ total + words)
+    def gist(self, reply):
+        vectors = self.vectors[list(reply)[-256:]]
+        places = torch.arange(1, len(vectors) + 1, dtype=torch.float64)
+        total = (10 / (10 + places)).sqrt() @ vectors
+        return total / math.sqrt(total @ total + 1.4)
 
     def after_marker(self, tokens):
         places = [i for i, token in enumerate(tokens) if token in self.markers]
@@ -67,7 +69,9 @@ class SpreadOracle:
 
     def topic(self, asked):
         own = Counter(asked) - self.template
-        return [token for token in own if self.words.get(token) not in ("story", "user")]
+        tokens = [token for token in own if self.words.get(token) not in ("story", "user")]
+        total = self.vectors[tokens].sum(0)
+        return total / math.sqrt(total @ total + 0.5)
 
     def frame(self, asked):
         own = {self.words.get(token) for token in Counter(asked) - self.template}
@@ -79,21 +83,21 @@ class SpreadOracle:
             or (word in added and (token in self.template or word in ("user", "assistant")))
         ]
 
-    def heading(self, prompt, past, siblings):
-        """The heading, and the freedom that the incipit leaves."""
+    def headings(self, prompt, past, siblings):
+        """The two headings, and the freedom that the incipit leaves."""
         asked, incipit = self.split(prompt)
-        own, topic = self.gist(self.reply(prompt, past)[0]), self.gist(self.topic(asked), 1)
+        own, topic = self.gist(self.reply(prompt, past)[0]), self.topic(asked)
         unit = topic / topic.norm() if topic.any() else topic
         push, pull, apart = torch.zeros(3, len(topic), dtype=torch.float64)
         for sibling in siblings:
-            away = 650 * self.gist(self.reply(*sibling)[0]) + 22 * own
+            away = 1500 * self.gist(self.reply(*sibling)[0]) + 8 * own
             push -= away - (away @ unit) * unit
-            aim = 5 * (own.norm() + 0.1) * topic.norm() / math.sqrt(len(topic))
-            pull += 550 * (aim - own @ unit) * unit
+            aim = 6.3 * (own.norm() + 0.1) * topic.norm() / math.sqrt(len(topic))
+            pull += 450 * (aim - own @ unit) * unit
             apart += self.gist(incipit) - self.gist(self.split(sibling[0])[1])
         count = max(len(siblings), 7)
-        freedom = max(0, 1 - (apart / count).norm() / 0.62)
-        return (freedom * push + pull + 30 * apart) / count, freedom
+        freedom = max(0, 1 - (apart / count).norm() / 0.9)
+        return (freedom * push + 30 * apart) / count, pull / count, freedom
 
     def step(self, mixed, prompt, past, siblings, options):
         """`siblings` holds the prompt and the generated tokens of each."""
@@ -101,22 +105,26 @@ class SpreadOracle:
         if self.oracle.gamma(prompt, past, options | {"gamma": 0}) == 1:  # inside a span
             return mixed
         strength, quorum = options["spread"] * max(0, 1 - age / 256), min(len(siblings) / 7, 1)
-        heading, freedom = self.heading(prompt, past, siblings)
-        bonus = (self.vectors @ heading).clamp(max=6)
+        *headings, freedom = self.headings(prompt, past, siblings)
+        bonus = sum((self.vectors @ heading).clamp(max=6.5) for heading in headings)
         for token in own[-64:]:
-            bonus[token] -= 4.5 * self.weights[token] * quorum
+            bonus[token] -= 4 * self.weights[token] * quorum
         sharp = strength * quorum * math.sqrt(freedom)
-        mixed = mixed * (1 + 0.6 * sharp) + 0.7 * sharp * self.steered.double()
+        shift = (strength * bonus + 0.3 * sharp * mixed.nan_to_num(neginf=0))[self.steered]
+        mixed = mixed * (1 + 0.4 * sharp) + 0.7 * sharp * self.steered.double()
         words = mixed[self.steered]
         if words.isfinite().any():
-            moved = words + strength * bonus[self.steered]
-            mixed = mixed.masked_scatter(self.steered, moved.log_softmax(0) + words.logsumexp(0))
-        recent = own[-256:]
+            moved = (words + shift).log_softmax(0) + words.logsumexp(0)
+            mixed = mixed.masked_scatter(self.steered, moved)
+        asked = self.split(prompt)[0]
+        reasoning = [None] * (len(prompt) + len(past) - len(asked) - len(own))
+        recent = [*asked, *reasoning, *own][-256:]
         for i, token in enumerate(recent[2:]):
-            if recent[i : i + 2] == recent[-2:] and self.starts_word[token]:
-                mixed[token] -= 3 * strength * quorum
-        frame = self.frame(self.split(prompt)[0])
-        mixed[frame] -= 8 * strength * quorum * self.weights[frame]
+            again = recent[i : i + 2] == recent[-2:] and None not in recent[i : i + 3]
+            if again and self.starts_word[token]:
+                mixed[token] -= 4 * strength * quorum
+        frame = self.frame(asked)
+        mixed[frame] -= 12 * strength * quorum * self.weights[frame]
         return mixed.log_softmax(0)
 
     def worst_error(self, prompt, choice, params, siblings_at):

@@ -57,11 +57,11 @@ class Spreader:
             return
         assert plan.options.group
         topic_ids, frame, start = self._lexicon.read(prompt)
-        self._prompts[slot] = self._gist(topic_ids, spread.PROMPT_WORDS)
+        self._prompts[slot] = self._gist(spread.prompt_gist, topic_ids)
         self._frames[slot] = self._to_device(np.array(frame, bool))
         self._reply_start[slot] = start
         if self._groups.join(slot, request_id, plan.options.group):
-            incipit = self._gist(prompt[start:][-spread.LENGTH :], spread.REPLY_WORDS)
+            incipit = self._gist(spread.reply_gist, prompt[start:][-spread.LENGTH :])
             row = self._groups.row_of_slot[slot]
             self._replies.incipit[row] = self._replies.whole[row] = incipit
 
@@ -78,13 +78,13 @@ class Spreader:
         if not len(active):
             return
         device, slots = self._to_device, slots_np[active]
-        token_ids, age = self._reply_tokens(slots, lengths_np[active], num_generated[active])
+        recent, age = self._recent(slots, lengths_np[active], num_generated[active])
         fade = 1 - age / spread.LENGTH
         rows, at = device(active), device(slots)
-        course = self._course(slots, token_ids, self._prompts[at], fade > 0)
+        course = self._course(slots, recent.reply, self._prompts[at], fade > 0)
         strength = device(self._strength[slots]) * fade * (1 if allowed is None else allowed[rows])
         steered = scores[rows]
-        spread.steer_(steered, token_ids, course, self._frames[at], strength, self._lexicon.words)
+        spread.steer_(steered, recent, course, self._frames[at], strength, self._lexicon.words)
         scores[rows] = steered
 
     def _course(
@@ -93,29 +93,32 @@ class Spreader:
         """Bring these replies' gists up to date, then read each against its siblings'."""
         device, (incipits, wholes) = self._to_device, self._replies
         own = device(self._groups.row_of_slot[slots])
-        gists = spread.gist(token_ids, self._lexicon.words.vectors, spread.REPLY_WORDS)
+        gists = spread.reply_gist(token_ids, self._lexicon.words.vectors)
         wholes[own] = torch.where(is_fresh[:, None], gists, wholes[own])
         members, siblings = map(device, self._groups.siblings(slots))
         group = spread.Gists(incipits[members], wholes[members])
         return spread.course(spread.Gists(incipits[own], gists), group, siblings, prompts)
 
-    def _reply_tokens(
+    def _recent(
         self, slots: np.ndarray, lengths: np.ndarray, num_generated: np.ndarray
-    ) -> tuple[Tensor, Tensor]:
-        """Each reply's last tokens, with -1 before its start, and how many of them it generated."""
+    ) -> tuple[spread.Recent, Tensor]:
+        """Each request's last tokens, less any reasoning, and how many its reply generated."""
         device = self._to_device
         positions = lengths[:, None] + np.arange(-spread.LENGTH, 0)
         columns = positions.clip(0, self._states.max_model_len - 1)  # a dummy run may be longer
-        ids = self._states.all_token_ids.gpu[device(slots[:, None]), device(columns)]
-        in_reply = device(positions >= self._reply_start[slots, None])
+        ids = self._states.all_token_ids.gpu[device(slots[:, None]), device(columns)].long()
+        starts = self._reply_start[slots, None]
+        in_prompt = device((positions >= 0) & (positions < starts))
+        in_reply = device(positions >= starts)
         if self._restarts:
             is_marker = self._is_marker[ids.clamp(max=len(self._is_marker) - 1)]
             in_reply &= is_marker.flip(1).cumsum(1).flip(1) == 0
-        return ids.long().where(in_reply, -1), in_reply.sum(1).minimum(device(num_generated))
+        recent = spread.Recent(ids.where(in_reply, -1), ids.where(in_prompt | in_reply, -1))
+        return recent, in_reply.sum(1).minimum(device(num_generated))
 
-    def _gist(self, token_ids: Iterable[int], num_words: float) -> Tensor:  # [width]
+    def _gist(self, of: Callable[[Tensor, Tensor], Tensor], token_ids: Iterable[int]) -> Tensor:
         ids = self._to_device(np.array([[-1, *token_ids]]))
-        return spread.gist(ids, self._lexicon.words.vectors, num_words)[0]
+        return of(ids, self._lexicon.words.vectors)[0]
 
     def _no_gists(self, count: int) -> Tensor:
         vectors = self._lexicon.words.vectors

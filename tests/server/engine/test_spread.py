@@ -12,6 +12,7 @@ from tests.server.spread_oracle import SpreadOracle
 from tests.server.tiny import tiny_pair
 
 THINK, END_THINK = 49152, 49153
+KEEPER = 40061  # " keeper"
 TOLERANCE = 2e-3
 TOPIC = "A story of a lighthouse keeper, her AI and the tide"
 SPREAD = {"spread": 1.0, "top_k": 40, "max_tokens": 12, "ignore_eos": True}
@@ -73,6 +74,7 @@ def test_a_requests_samples_steer_one_another_as_they_are_written(llm, oracle, n
         ("", {"allowed_token_ids": [2, 28, 260]}),  # no words at all
         ("", {"allowed_token_ids": [3150, 6341, 14176], "max_tokens": 70}),  # echoes
         ("", {"allowed_token_ids": [28, 260, 274], "max_tokens": 40}),  # loops of ", the -ing"
+        ("A story of a lighthouse", {"allowed_token_ids": [2, 28, 260, KEEPER]}),  # a copy
         ("Gulls circled", {}),  # the siblings' incipit
         ("Lanterns, barnacles and seaweed. " * 9, {}),  # one that leaves no freedom
         ("<think>", {}),
@@ -116,7 +118,7 @@ def test_the_role_that_opens_a_reply_is_not_part_of_it(llm):
         [step] = generate(llm, chat(llm, "."), spread=spread, **fields).outputs[0].logprobs
         return step[3150].logprob - step[6341].logprob
 
-    sharpening = 1 + 0.6 / 7  # all that is left of the steering, with no topic and no words yet
+    sharpening = 1 + 0.7 / 7  # all that is left of the steering, with no topic and no words yet
     assert log_odds(1.0) == pytest.approx(sharpening * log_odds(0.0), abs=TOLERANCE)
 
 
