@@ -27,7 +27,7 @@ ANCHOR = 30.0  # towards what sets the reply's incipit apart
 
 AIM = 6.3  # the cosine of a reply's gist with the prompt's, in multiples of a chance one
 HEAD_START = 0.1  # a length of gist to aim by, before the reply has one
-SETTLED = 0.9  # An incipit this far from its siblings' has done the work of the push.
+SETTLED = 0.8  # An incipit this far from its siblings' has done the work of the push.
 
 MAX_BONUS = 6.5  # nats from each of push and pull. With much more, replies are word association.
 ECHO, ECHO_LENGTH = 4.0, 64  # nats off a word for each use in the reply's last tokens
@@ -35,6 +35,7 @@ LOOP = 4.0  # nats off a word for each time that it has followed the last two to
 FRAME = 12.0  # nats off the words around the prompt, which lead to talk about the task
 SHARPENING = 0.4  # Steering lifts unlikely words. Scaling the logits up wins the fluency back.
 WORD_SHARPENING = 0.3  # more of it among the steered words
+MIN_SHARPNESS = 0.15  # the share of both that a reply keeps when it only follows its incipit
 LIFT = 0.7  # nats for every steered word, which sharpening would lose to "the" and "and"
 
 
@@ -114,7 +115,7 @@ def steer_(
     bonus = word_bonus(scores, course.push, words.vectors, MAX_BONUS)
     bonus += word_bonus(scores, course.pull, words.vectors, MAX_BONUS)
     _damp_echoes_(bonus, recent.reply, words.weights, course.quorum)
-    sharpness = (course.quorum * course.freedom.sqrt())[:, None]
+    sharpness = (course.quorum * course.freedom.sqrt().clamp(min=MIN_SHARPNESS))[:, None]
     bonus.addcmul_(WORD_SHARPENING * sharpness, scores.nan_to_num(neginf=0))
     sharpness = sharpness * strength[:, None]
     scores.mul_(1 + SHARPENING * sharpness).addcmul_(LIFT * sharpness, words.is_steered)

@@ -96,7 +96,7 @@ class SpreadOracle:
             pull += 450 * (aim - own @ unit) * unit
             apart += self.gist(incipit) - self.gist(self.split(sibling[0])[1])
         count = max(len(siblings), 7)
-        freedom = max(0, 1 - (apart / count).norm() / 0.9)
+        freedom = max(0, 1 - (apart / count).norm() / 0.8)
         return (freedom * push + 30 * apart) / count, pull / count, freedom
 
     def step(self, mixed, prompt, past, siblings, options):
@@ -109,7 +109,7 @@ class SpreadOracle:
         bonus = sum((self.vectors @ heading).clamp(max=6.5) for heading in headings)
         for token in own[-64:]:
             bonus[token] -= 4 * self.weights[token] * quorum
-        sharp = strength * quorum * math.sqrt(freedom)
+        sharp = strength * quorum * max(0.15, math.sqrt(freedom))
         shift = (strength * bonus + 0.3 * sharp * mixed.nan_to_num(neginf=0))[self.steered]
         mixed = mixed * (1 + 0.4 * sharp) + 0.7 * sharp * self.steered.double()
         words = mixed[self.steered]
