@@ -64,7 +64,7 @@ class Course(NamedTuple):
     push: Tensor  # [num_reqs, width]
     pull: Tensor  # [num_reqs, width]
     quorum: Tensor  # [num_reqs] in [0, 1]
-    freedom: Tensor  # [num_reqs] in [0, 1], what the incipit leaves to the push
+    sharpness: Tensor  # [num_reqs] in [0, 1]
 
 
 def prompt_gist(
@@ -97,8 +97,9 @@ def course(
     pull = PULL * quorum * (aim - _dot(own.whole, topic)) * topic
 
     apart = quorum * own.incipit - shares @ group.incipit
-    freedom = (1 - _length(apart) / SETTLED).clamp(min=0)
-    return Course(freedom * push + ANCHOR * apart, pull, quorum[:, 0], freedom[:, 0])
+    freedom = (1 - _length(apart) / SETTLED).clamp(min=0)  # what the incipit leaves to the push
+    sharpness = quorum * freedom.sqrt().clamp(min=MIN_SHARPNESS)
+    return Course(freedom * push + ANCHOR * apart, pull, quorum[:, 0], sharpness[:, 0])
 
 
 def steer_(
@@ -115,9 +116,8 @@ def steer_(
     bonus = word_bonus(scores, course.push, words.vectors, MAX_BONUS)
     bonus += word_bonus(scores, course.pull, words.vectors, MAX_BONUS)
     _damp_echoes_(bonus, recent.reply, words.weights, course.quorum)
-    sharpness = (course.quorum * course.freedom.sqrt().clamp(min=MIN_SHARPNESS))[:, None]
-    bonus.addcmul_(WORD_SHARPENING * sharpness, scores.nan_to_num(neginf=0))
-    sharpness = sharpness * strength[:, None]
+    bonus.addcmul_(WORD_SHARPENING * course.sharpness[:, None], scores.nan_to_num(neginf=0))
+    sharpness = (strength * course.sharpness)[:, None]
     scores.mul_(1 + SHARPENING * sharpness).addcmul_(LIFT * sharpness, words.is_steered)
     keep = scores.new_ones(len(scores), len(words.unsteered_ids), dtype=torch.bool)
     mix_(scores, bonus, strength, words.unsteered_ids, keep)
