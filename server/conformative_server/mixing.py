@@ -2,18 +2,18 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 def base_shift(
-    instruct: Tensor,  # [num_reqs, vocab] logits, before any mask
+    instruct: Tensor,  # [num_reqs, vocab] logits; -inf where a grammar has masked them
     base: Tensor,  # [num_reqs, base_vocab] logits
     num_shared: int,  # both models know the ids below this
 ) -> Tensor:  # [num_reqs, vocab] float32
     """How far the base would move each logit: `base - instruct`, or 0 where it has no say."""
-    shift = torch.empty_like(instruct, dtype=torch.float32)
-    shift[:, :num_shared].copy_(base[:, :num_shared]).sub_(instruct[:, :num_shared])
-    shift[:, num_shared:] = 0
-    return shift
+    shared = instruct[:, :num_shared]
+    shift = (base[:, :num_shared].float() - shared).where(shared > -torch.inf, 0)
+    return pad(shift, (0, instruct.shape[1] - num_shared))
 
 
 def mix_(
@@ -27,7 +27,17 @@ def mix_(
     control = scores[:, control_ids]
     scores[:, control_ids] = control.masked_fill(keep, -torch.inf)
     before = scores.logsumexp(-1)
-    scores.addcmul_(shift, weight[:, None])
+    # A row that does not mix takes nothing from the base, not even a NaN.
+    scores.addcmul_(shift.where(weight[:, None] > 0, 0), weight[:, None])
     # Kept tokens rise by as much as all the others did together. NaN means there are no others.
     rise = (scores.logsumexp(-1) - before).nan_to_num_(nan=0.0)
     scores[:, control_ids] = torch.where(keep, control + rise[:, None], scores[:, control_ids])
+
+
+def clear_dead_rows_(
+    scores: Tensor,  # [num_reqs, vocab] float32 logits
+) -> Tensor:  # [num_reqs]
+    """Each row's largest score. Where that is not finite the row is zeroed, so no kernel chokes."""
+    peaks = scores.amax(-1)
+    scores.masked_fill_(~peaks.isfinite()[:, None], 0)
+    return peaks

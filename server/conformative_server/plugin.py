@@ -18,9 +18,9 @@ def register() -> None:
         return  # Other models still work. Loading a pair imports `engine`, which raises this again.
 
     from conformative_server import api
-    from conformative_server.engine import admission, base_prompt, configuration
+    from conformative_server.engine import admission, configuration, scheduling
 
     configuration.install()
     admission.install()
-    base_prompt.install()
+    scheduling.install()
     api.install()

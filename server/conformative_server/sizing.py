@@ -11,7 +11,8 @@ GIB = 1 << 30
 VALUE_BYTES = 2  # of a weight, key or value in bfloat16
 USABLE_SHARE = 0.92  # of a GPU's memory; the lower of vLLM's two defaults
 WORKING_BYTES = 2 * GIB  # for the CUDA context, graphs and activations
-SAMPLER_BYTES_PER_ID = 256 * 6 * 4  # a batch of 256, with six float32 copies of its logits
+SAMPLER_BYTES_PER_ID = 256 * 6 * 4
+CHUNK_SCORES = 1 << 24  # rows times token ids that the sampler works on at once
 WORD_WIDTH = 1024  # of the word vectors behind spread, at most
 LEXICON_BYTES_PER_ID = WORD_WIDTH * VALUE_BYTES
 

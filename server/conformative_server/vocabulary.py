@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from conformative import UserError
+from conformative_server.markers import text_markers
 
 # Reasoning and tool calls run from one of these to the next control token.
 SPAN_OPENERS = ("<think>", "[THINK]", "<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
@@ -17,6 +18,7 @@ class Vocabulary:
     num_shared: int  # the base has no logit for ids from here on
     control_ids: tuple[int, ...]  # stop tokens, special tokens and the template's markers
     marker_ids: tuple[int, ...]  # the control tokens that the base was not trained to read
+    text_markers: tuple[str, ...]  # the markers that have no token of their own
     opener_ids: tuple[int, ...]
     base_stop_ids: tuple[int, ...]
     line_break_id: int
@@ -57,6 +59,7 @@ class Vocabulary:
             num_shared=min(max(ours), max(theirs)) + 1,
             control_ids=tuple(sorted(control)),
             marker_ids=tuple(sorted(control - familiar)),
+            text_markers=text_markers(instruct),
             opener_ids=tuple(i for i, t in added.items() if t.content in SPAN_OPENERS),
             base_stop_ids=tuple(sorted(base_stops)),
             line_break_id=base.encode("\n", add_special_tokens=False)[-1],

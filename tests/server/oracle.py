@@ -34,6 +34,7 @@ class Oracle:
     instruct: str
     base: str
     control_ids: tuple = tuple(range(17))  # SmolLM2's special tokens
+    text_markers: tuple = ()
     spans: dict = field(default_factory=dict)  # opening id -> closing id
     adapted: object = None  # stands in for the instruct model
 
@@ -58,8 +59,12 @@ class Oracle:
         def read(ids):
             return [self.line_break if i in hidden else i for i in ids]
 
-        own = options.get("base_prompt")
-        base_prompt = self.base_tokenizer.encode(own) if own else read(prompt)
+        base_prompt = read(prompt)
+        if own := options.get("base_prompt"):
+            base_prompt = self.base_tokenizer.encode(own)
+        elif options.get("base_context", "plain") == "plain":
+            for position in self.marked_positions(prompt):
+                base_prompt[position] = self.line_break
         i = logits(self.adapted or model(self.instruct), prompt, reply)[:, :size]
         b = logits(model(self.base), base_prompt, read(reply))[:, : len(self.base_tokenizer)]
         unknown = i[:, b.shape[1] :]
@@ -73,6 +78,16 @@ class Oracle:
             )
             for edge in edges
         ]
+
+    def marked_positions(self, prompt):
+        """The tokens that hold a character of a text marker."""
+        pieces = [self.tokenizer.decode([token]) for token in prompt]
+        owners = [position for position, piece in enumerate(pieces) for _ in piece]
+        text = "".join(pieces)
+        for marker in self.text_markers:
+            for start in range(len(text)):
+                if text.startswith(marker, start):
+                    yield from owners[start : start + len(marker)]
 
     def step(self, i, b, prompt, past, params, edge):
         options = params.extra_args or {}

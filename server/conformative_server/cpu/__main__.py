@@ -10,7 +10,7 @@ x, scores = torch.zeros(2, LANES, dtype=torch.bfloat16), torch.zeros(2, LANES)
 slots, nothing = torch.arange(2), np.zeros(0, np.int64)
 
 linear.pack(x)(x, x, None)
-tables = np.zeros((0, 0), np.int32), np.zeros((0, 5), np.int64), np.zeros((0, 0, 0), np.float32)
+tables = np.zeros((0, 0), np.int32), np.zeros((0, 4), np.int64), np.zeros((0, 0, 0), np.float32)
 paged.write_and_attend(LIKE[x.dtype], (0,) * 5, (0,) * 5, (0,) * 4, 1.0, 0.0, nothing, *tables)
 shift = mixing.base_shift(x, x, LANES)
 mixing.mix_(scores, shift, torch.ones(2), slots, torch.ones(2, 2, dtype=torch.bool))

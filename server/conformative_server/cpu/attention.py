@@ -1,6 +1,6 @@
 """vLLM's attention interfaces, around the kernel in `paged`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numba
@@ -57,19 +57,14 @@ class Step:
     seq_lens: np.ndarray
     slot_mapping: np.ndarray
     block_table: np.ndarray
-    padding: np.ndarray
     layouts: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
-
-    def skipping(self, padding: np.ndarray) -> "Step":
-        """The same step, with the first `padding[i]` keys of request `i` hidden."""
-        return replace(self, padding=padding, layouts={})
 
     def layout(self, group_size: int, head_size: int) -> tuple[np.ndarray, np.ndarray]:
         """The tiles and the scratch space for layers of this shape."""
         if (group_size, head_size) not in self.layouts:
             pitch = head_size + int(self.seq_lens.max()) + LANES
             self.layouts[group_size, head_size] = (
-                plan_tiles(self.query_start_loc, self.seq_lens, self.padding, group_size),
+                plan_tiles(self.query_start_loc, self.seq_lens, group_size),
                 np.zeros((numba.get_num_threads(), TILE, pitch), np.float32),
             )
         return self.layouts[group_size, head_size]
@@ -91,7 +86,6 @@ class StepBuilder(AttentionMetadataBuilder[Any]):
             batch.seq_lens.numpy()[: batch.num_reqs],
             batch.slot_mapping.numpy()[: batch.num_actual_tokens],
             np.ascontiguousarray(batch.block_table_tensor.numpy()),
-            np.zeros(batch.num_reqs, np.int64),
             {},
         )
 

@@ -7,8 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conformative_server.cpu.sampling import start, weigh
-from conformative_server.cpu.simd import LANES, LIKE, kernel, load, pointer, splat, store, total
+from conformative_server.cpu.sampling import INF, start, weigh
+from conformative_server.cpu.simd import (
+    LANES,
+    LIKE,
+    if_above,
+    kernel,
+    load,
+    pointer,
+    splat,
+    store,
+    total,
+)
 
 
 def base_shift(instruct: Tensor, base: Tensor, num_shared: int) -> Tensor:
@@ -20,6 +30,12 @@ def base_shift(instruct: Tensor, base: Tensor, num_shared: int) -> Tensor:
 
 def mix_(scores: Tensor, shift: Tensor, weight: Tensor, control_ids: Tensor, keep: Tensor) -> None:
     _mix(*map(Tensor.numpy, (scores, shift, weight, control_ids, keep)))
+
+
+def clear_dead_rows_(scores: Tensor) -> Tensor:
+    peaks = scores.amax(-1)
+    scores.numpy()[~np.isfinite(peaks.numpy())] = 0
+    return peaks
 
 
 def word_bonus(scores: Tensor, heading: Tensor, vectors: Tensor, limit: float) -> Tensor:
@@ -58,12 +74,12 @@ def _subtract(
     count: int,
     out: np.ndarray,
 ) -> None:
-    """`b - a` in each row's first `count` columns, and 0 in the rest."""
+    """`b - a` in each row's first `count` columns, and 0 in the rest and where `a` is -inf."""
     for r in numba.prange(len(out)):
         a, b, row = pointer(a_at, a_like), pointer(b_at, b_like), np.intp(r)
         for i in range(0, out.shape[1], LANES):
-            x = load(b, row * b_stride + i, count - i) - load(a, row * a_stride + i, count - i)
-            store(start(out[row]), i, out.shape[1] - i, x)
+            x, y = load(a, row * a_stride + i, count - i), load(b, row * b_stride + i, count - i)
+            store(start(out[row]), i, out.shape[1] - i, if_above(x, -INF, y - x, 0))
 
 
 @kernel(parallel=True)
@@ -71,7 +87,8 @@ def _mix(
     rows: np.ndarray, shift: np.ndarray, weight: np.ndarray, ids: np.ndarray, keep: np.ndarray
 ) -> None:
     for r in numba.prange(len(rows)):
-        _mix_row(rows[r], shift[r], weight[r], ids, keep[r])
+        if weight[r] > 0:
+            _mix_row(rows[r], shift[r], weight[r], ids, keep[r])
 
 
 @kernel
@@ -95,5 +112,6 @@ def _mix_row(
 REPLACEMENTS: dict[str, Any] = {
     "conformative_server.mixing.base_shift": base_shift,
     "conformative_server.mixing.mix_": mix_,
+    "conformative_server.mixing.clear_dead_rows_": clear_dead_rows_,
     "conformative_server.spread.word_bonus": word_bonus,
 }

@@ -37,10 +37,9 @@ TILE = 4
 def plan_tiles(
     query_start_loc: np.ndarray,  # [num_reqs + 1]
     seq_lens: np.ndarray,  # [num_reqs]
-    padding: np.ndarray,  # [num_reqs], the positions at the start that no later one may see
     group_size: int,  # query heads for each KV head
-) -> np.ndarray:  # [num_tiles, 5]
-    """Each tile's request, first row, number of rows, position minus token index, and padding.
+) -> np.ndarray:  # [num_tiles, 4]
+    """Each tile's request, first row, number of rows, and position minus token index.
 
     A row is `token * group_size + head within the group`.
     """
@@ -51,7 +50,7 @@ def plan_tiles(
     first = row_starts[request] + TILE * within
     num_rows = np.minimum(row_starts[request + 1] - first, TILE)
     to_position = seq_lens - query_start_loc[1:]
-    return np.stack([request, first, num_rows, to_position[request], padding[request]], axis=1)
+    return np.stack([request, first, num_rows, to_position[request]], axis=1)
 
 
 @kernel(parallel={"fusion": False})  # Every key must be written before any is read.
@@ -120,7 +119,7 @@ def _attend(
         kv_head, tile = divmod(task, len(tiles))
         next_head, next_tile = divmod(min(task + len(scratch), num_tasks - 1), len(tiles))
         request, first_row, num_rows = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
-        to_position, padding = tiles[tile, 3], tiles[tile, 4]
+        to_position = tiles[tile, 3]
         start = max(0, first_row // group_size + to_position + 1 - window)
         end = (first_row + num_rows - 1) // group_size + to_position + 1
         first_page, end_page = start // LANES, (end + LANES - 1) // LANES
@@ -142,8 +141,7 @@ def _attend(
 
         for r in range(num_rows):
             position = (first_row + r) // group_size + to_position
-            reach = max(1, min(window, position + 1 - padding))
-            _softmax(work, r * pitch + size, first_page, end_page, position, reach, soft_cap)
+            _softmax(work, r * pitch + size, first_page, end_page, position, window, soft_cap)
 
         for d in range(0, size, LANES):
             a = b = c = e = splat(0)

@@ -11,8 +11,6 @@ if TYPE_CHECKING:
 
 
 class PortableCpuPlatform(CpuPlatform):
-    attention_skips_padding = True  # see `Step.skipping`
-
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float32]

@@ -1,5 +1,6 @@
 """Checks and completes each request before it reaches the engine, from HTTP or from Python."""
 
+import json
 from functools import wraps
 from hashlib import sha256
 from typing import Any
@@ -16,6 +17,9 @@ from conformative_server.engine.plan import Plan
 from conformative_server.engine.towers import Towers
 from conformative_server.options import OptionError, Options
 from conformative_server.pair import ARCHITECTURE
+
+# Scores are float32. vLLM bounds every other number that scales them.
+MAX_PENALTY = 1e12
 
 
 def install() -> None:
@@ -46,6 +50,10 @@ def admit(request: EngineCoreRequest, config: VllmConfig) -> None:
     params, towers = request.sampling_params, Towers.of(config.model_config)
     assert params is not None
     plan = Plan.of(params, towers.pair)
+    if not 1 / MAX_PENALTY <= params.repetition_penalty <= MAX_PENALTY:
+        raise OptionError(
+            "repetition_penalty", f"must be from {1 / MAX_PENALTY} to {MAX_PENALTY:g}"
+        )
     params.top_p = effective_top_p(params, plan.options, towers)
     scores_prompt = (
         params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
@@ -59,19 +67,23 @@ def admit(request: EngineCoreRequest, config: VllmConfig) -> None:
     params._stop_token_ids_set = frozenset(params.stop_token_ids or ())
     if plan.options.spread and (plan.options.group or params.n > 1):
         join_group(request, plan.options.group or uuid4().hex, config.parallel_config)
-    # Block hashes ignore `extra_args`.
-    request.cache_salt = f"{plan.cache_key}/{request.cache_salt or ''}"
+    own_prompts = None
     if plan.options.base_prompt and plan.reads_base:
         if scores_prompt:
             raise OptionError("base_prompt", "cannot be combined with prompt logprobs")
         base_prompt.admit(
             request, plan.options.base_prompt, towers, config.model_config.max_model_len
         )
+        own_prompts = plan.options.base_prompt, list(map(int, request.prompt_token_ids))
+    elif plan.options.base_context == "plain" and plan.reads_base and not request.resumable:
+        base_prompt.hide_text_markers(request, towers)
+    # Block hashes ignore `extra_args`.
+    request.cache_salt = _digest(plan.cache_key, own_prompts, request.cache_salt)
 
 
 def join_group(request: EngineCoreRequest, name: str, parallel: ParallelConfig) -> None:
     """Siblings meet in one replica's sampler. A cache salt keeps its owner's groups private too."""
-    digest = sha256(repr((request.cache_salt, name)).encode()).hexdigest()
+    digest = _digest(request.cache_salt, name)
     request.params.extra_args = {**(request.params.extra_args or {}), "group": digest}
     local = parallel.local_engines_only
     num_replicas = parallel.data_parallel_size_local if local else parallel.data_parallel_size
@@ -84,3 +96,8 @@ def effective_top_p(params: SamplingParams, options: Options, towers: Towers) ->
     cuts = params.top_p < 1, 0 < params.top_k < towers.vocabulary.size, params.min_p > 0
     truncates = any(cuts) or options.typical_p < 1 or params.temperature == 0
     return towers.pair.top_p if options.truncate and not truncates else params.top_p
+
+
+def _digest(*parts: Any) -> str:
+    """Fit for a cache salt, whose length and characters vLLM limits."""
+    return sha256(json.dumps(parts).encode()).hexdigest()

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from vllm.compilation.backends import set_model_tag
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsPP
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.sequence import IntermediateTensors
 
+from conformative_server.engine.lanes import LaneInputs
 from conformative_server.engine.state import PairState
 from conformative_server.engine.towers import Towers
 
@@ -58,15 +60,21 @@ class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
         inputs_embeds: None = None,
         *,
         base_input_ids: Tensor | None = None,  # [num_tokens]
-        own_positions: dict[str, Tensor] | None = None,  # of a tower whose prompt is padded
+        lanes: dict[str, LaneInputs] | None = None,  # if the towers' prompts may differ in length
         idle_tower: str | None = None,  # no request in this step reads it
     ) -> Tensor | IntermediateTensors:
         inputs = {"instruct": input_ids, "base": None if input_ids is None else base_input_ids}
 
         def run(name: str) -> Tensor | IntermediateTensors:
             received = intermediate_tensors and _unpack(intermediate_tensors, name)
-            own = (own_positions or {}).get(name, positions)
-            return getattr(self, name)(inputs[name], own, received)
+            tower = getattr(self, name)
+            if not lanes:
+                return tower(inputs[name], positions, received)
+            lane = lanes[name]
+            if slot_mappings := get_forward_context().slot_mapping:  # none while vLLM is profiling
+                slot_mappings.update(lane.slot_mappings)
+            output = tower(inputs[name], lane.positions, received)
+            return output[lane.output_rows] if isinstance(output, Tensor) else output
 
         # Under piecewise CUDA graphs a tower's output lies in a pool that the next tower reuses,
         # so each output is copied out before the next tower runs.

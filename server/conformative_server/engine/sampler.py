@@ -1,24 +1,42 @@
 """vLLM's sampler, with the base mixed in between truncation and the draw."""
 
+from dataclasses import replace
+from math import ceil
+
 import numpy as np
 import torch
 from torch import Tensor
 from vllm import SamplingParams
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.sample.min_p import apply_min_p
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from conformative_server.engine.slots import Slots
+from conformative_server.engine.scheduling import NO_TOKEN, NOT_FINITE
+from conformative_server.engine.slots import MIN_MASS, Slots
 from conformative_server.engine.spans import Spans
 from conformative_server.engine.spreader import Spreader
-from conformative_server.mixing import mix_
+from conformative_server.mixing import base_shift, clear_dead_rows_, mix_
+from conformative_server.sizing import CHUNK_SCORES
 from conformative_server.typical import keep_typical
 from conformative_server.vocabulary import Vocabulary
 
 
+def mix_base_(
+    scores: Tensor, instruct: Tensor, base: Tensor, num_shared: int, *shares: Tensor
+) -> None:
+    mix_(scores, base_shift(instruct, base, num_shared), *shares)
+
+
+# Step by step, torch would go over the scores some twenty times.
+fused_mix_base_ = torch.compile(mix_base_, dynamic=True, fullgraph=True)
+
+
 class PairSampler(Sampler):
-    shift: Tensor | None = None  # this step's `base_shift`, if any request mixes
+    base_logits: Tensor | None = None  # this step's, if any request reads the base
 
     def __init__(
         self,
@@ -32,21 +50,43 @@ class PairSampler(Sampler):
         self.slots = slots
         self.spans = spans
         self.spreader = spreader
-        self.control_ids = torch.tensor(
-            vocabulary.control_ids, dtype=torch.int64, device=self.req_states.device
-        )
+        self.num_shared = vocabulary.num_shared
+        device = self.req_states.device
+        self.control_ids = torch.tensor(vocabulary.control_ids, dtype=torch.int64, device=device)
         self.unknown_to_base = self.control_ids >= vocabulary.num_shared
+        self.mix_base_ = mix_base_ if device.type == "cpu" else fused_mix_base_
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         super().add_request(req_idx, sampling_params)
         self.needs_logits_processing[req_idx] = True  # so that we always get a float32 copy
         self.sampling_states.min_p.np[req_idx] = 0  # vLLM would apply it before we could mix
+        self.sampling_states.top_p.np[req_idx] = max(sampling_params.top_p, MIN_MASS)
+
+    def __call__(self, logits: Tensor, batch: InputBatch) -> SamplerOutput:
+        """Sample a chunk of rows at a time: the KV cache gets what the peak of memory leaves."""
+        self._logprobs_dims = super().get_logprobs_dims(batch.idx_mapping_np)
+        lengths = batch.seq_lens_cpu_upper_bound.numpy()[: len(logits)]  # less a graph's padding
+        self._steering = self.spreader.steering(batch.idx_mapping_np, lengths)
+        # Sampling masks of different widths cannot be joined.
+        count = 1 if self.return_sampling_mask else ceil(logits.numel() / CHUNK_SCORES)
+        outputs = []
+        for i in range(count):
+            self._rows = rows = slice(i * len(logits) // count, (i + 1) * len(logits) // count)
+            output = super().__call__(logits[rows], _part(batch, rows) if count > 1 else batch)
+            counted = 0 if output.num_nans is None else output.num_nans
+            codes = torch.where(self._peaks.isneginf(), NO_TOKEN, NOT_FINITE)
+            outputs.append(replace(output, num_nans=codes.where(~self._peaks.isfinite(), counted)))
+        self.base_logits = self._steering = None
+        return _joined(outputs)
+
+    def get_logprobs_dims(self, idx_mapping_np: np.ndarray) -> tuple[int, int] | None:
+        return self._logprobs_dims  # the whole batch's, so that the chunks' can be joined
 
     def sample(
         self,
-        logits: Tensor,  # [num_reqs, vocab]
+        logits: Tensor,  # [num_rows, vocab], of the chunk `self._rows`
         expanded_idx_mapping: Tensor,  # the same as `idx_mapping`, since nothing is speculated
-        idx_mapping: Tensor,  # [num_reqs], each row's slot
+        idx_mapping: Tensor,  # [num_rows], each row's slot
         idx_mapping_np: np.ndarray,
         pos: Tensor,
         input_ids: Tensor,
@@ -76,13 +116,14 @@ class PairSampler(Sampler):
 
         mixes, first = slots.weight.np[idx_mapping_np] > 0, slots.mix_first.np[idx_mapping_np]
         if (mixes & first).any():
-            self._mix(scores, weight * slots.mix_first.gpu[idx_mapping], idx_mapping)
+            self._mix(scores, logits, weight * slots.mix_first.gpu[idx_mapping], idx_mapping)
+        self._peaks = clear_dead_rows_(scores)
         scores = self._truncate(scores, idx_mapping, idx_mapping_np)
         if (mixes & ~first).any():
-            self._mix(scores, weight * ~slots.mix_first.gpu[idx_mapping], idx_mapping)
-        self.shift = None
-        lengths = seq_lens_upper_bound_np[: len(scores)]  # exact, but padded for a CUDA graph
-        self.spreader.steer_(scores, idx_mapping_np, lengths, allowed)
+            self._mix(scores, logits, weight * ~slots.mix_first.gpu[idx_mapping], idx_mapping)
+            self._peaks = clear_dead_rows_(scores).where(self._peaks.isfinite(), self._peaks)
+        if self._steering:
+            self._steering.apply_(scores, self._rows, allowed)
 
         sampled = gumbel_sample(
             scores,
@@ -96,10 +137,11 @@ class PairSampler(Sampler):
         )
         return sampled, scores
 
-    def _mix(self, scores: Tensor, weight: Tensor, idx_mapping: Tensor) -> None:
-        assert self.shift is not None
+    def _mix(self, scores: Tensor, logits: Tensor, weight: Tensor, idx_mapping: Tensor) -> None:
+        assert self.base_logits is not None
         keep = self.slots.keep_control.gpu[idx_mapping, None] | self.unknown_to_base
-        mix_(scores, self.shift, weight, self.control_ids, keep)
+        base = self.base_logits[self._rows]
+        self.mix_base_(scores, logits, base, self.num_shared, weight, self.control_ids, keep)
 
     def _truncate(self, scores: Tensor, idx_mapping: Tensor, idx_mapping_np: np.ndarray) -> Tensor:
         """Min-p, top-k, top-p, then typical sampling, each on what the one before has left."""
@@ -111,3 +153,28 @@ class PairSampler(Sampler):
             rows = async_tensor_h2d(typical, device=scores.device)
             scores[rows] = keep_typical(scores[rows], self.slots.typical_p.gpu[idx_mapping[rows]])
         return scores
+
+
+def _part(batch: InputBatch, rows: slice) -> InputBatch:
+    """`batch`, with the fields that vLLM's sampler reads cut down to `rows`."""
+    fields = ["idx_mapping", "idx_mapping_np", "expanded_idx_mapping", "expanded_local_pos"]
+    fields += ["logits_indices", "seq_lens", "seq_lens_cpu_upper_bound"]
+    count = rows.stop - rows.start
+    return replace(
+        batch,
+        num_reqs=count,
+        cu_num_logits=batch.cu_num_logits[: count + 1],
+        cu_num_logits_np=batch.cu_num_logits_np[: count + 1],
+        **{name: getattr(batch, name)[rows] for name in fields},
+    )
+
+
+def _joined(outputs: list[SamplerOutput]) -> SamplerOutput:
+    if len(outputs) == 1:
+        return outputs[0]
+    logprobs = [o.logprobs_tensors for o in outputs if o.logprobs_tensors]
+    fields = "sampled_token_ids", "num_nans", "num_sampled", "num_rejected"
+    return SamplerOutput(
+        logprobs_tensors=LogprobsTensors.cat(logprobs) if logprobs else None,
+        **{name: torch.cat([getattr(o, name) for o in outputs]) for name in fields},
+    )

@@ -7,6 +7,9 @@ from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
 from conformative_server.engine.plan import Plan
 
+# Less would keep the one best token too, unless float32 rounded it to 0 and so kept none.
+MIN_MASS = 1e-9
+
 
 class Slots:
     """`.np` of each column is for decisions on the host, `.gpu` for work on the device."""
@@ -33,7 +36,7 @@ class Slots:
         options = plan.options
         self.weight.np[slot] = plan.weight
         self.min_p.np[slot] = params.min_p
-        self.typical_p.np[slot] = options.typical_p if params.temperature > 0 else 1
+        self.typical_p.np[slot] = max(options.typical_p, MIN_MASS) if params.temperature > 0 else 1
         self.keep_control.np[slot] = options.control_tokens == "keep"
         self.mix_first.np[slot] = options.mix_before_truncation
         self.mix_reasoning.np[slot] = options.mix_reasoning

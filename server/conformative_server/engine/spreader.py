@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,34 @@ from conformative_server.engine.groups import Groups
 from conformative_server.engine.plan import Plan
 from conformative_server.lexicon import Lexicon
 from conformative_server.vocabulary import Vocabulary
+
+
+class Steering(NamedTuple):
+    """One step's. Every field but `words` has an entry for each of `rows`."""
+
+    rows: np.ndarray  # of the batch
+    recent: spread.Recent
+    course: spread.Course
+    frames: Tensor
+    strength: Tensor
+    words: spread.Words
+
+    def apply_(
+        self,
+        scores: Tensor,  # [len(chunk), vocab] float32 logits
+        chunk: slice,  # of the batch's rows
+        allowed: Tensor | None,  # [len(chunk)] bool; None for all
+    ) -> None:
+        own = slice(*self.rows.searchsorted([chunk.start, chunk.stop]))
+        if own.start == own.stop:
+            return
+        rows = async_tensor_h2d(self.rows[own] - chunk.start, device=scores.device)
+        recent = spread.Recent(*(field[own] for field in self.recent))
+        course = spread.Course(*(field[own] for field in self.course))
+        strength = self.strength[own] * (1 if allowed is None else allowed[rows])
+        steered = scores[rows]
+        spread.steer_(steered, recent, course, self.frames[own], strength, self.words)
+        scores[rows] = steered
 
 
 class Spreader:
@@ -65,27 +94,23 @@ class Spreader:
             row = self._groups.row_of_slot[slot]
             self._replies.incipit[row] = self._replies.whole[row] = incipit
 
-    def steer_(
+    def steering(
         self,
-        scores: Tensor,  # [num_reqs, vocab] float32 logits
         slots_np: np.ndarray,  # [num_reqs]
         lengths_np: np.ndarray,  # [num_reqs], of the prompt and the reply so far
-        allowed: Tensor | None,  # [num_reqs] bool; None for all
-    ) -> None:
+    ) -> Steering | None:
         num_generated = lengths_np - self._states.prompt_len.np[slots_np]
         unfaded = (num_generated < spread.LENGTH) | self._restarts
         active = np.flatnonzero((self._strength[slots_np] > 0) & (num_generated >= 0) & unfaded)
         if not len(active):
-            return
+            return None
         device, slots = self._to_device, slots_np[active]
         recent, age = self._recent(slots, lengths_np[active], num_generated[active])
         fade = 1 - age / spread.LENGTH
-        rows, at = device(active), device(slots)
+        at = device(slots)
         course = self._course(slots, recent.reply, self._prompts[at], fade > 0)
-        strength = device(self._strength[slots]) * fade * (1 if allowed is None else allowed[rows])
-        steered = scores[rows]
-        spread.steer_(steered, recent, course, self._frames[at], strength, self._lexicon.words)
-        scores[rows] = steered
+        strength = device(self._strength[slots]) * fade
+        return Steering(active, recent, course, self._frames[at], strength, self._lexicon.words)
 
     def _course(
         self, slots: np.ndarray, token_ids: Tensor, prompts: Tensor, is_fresh: Tensor

@@ -1,28 +1,30 @@
-"""The pair's hooks into vLLM's model runner: what the base reads, and the logits to sample."""
+"""The pair's hooks into vLLM's model runner: what each tower reads, and the logits to sample."""
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from vllm import SamplingParams
-from vllm.config import VllmConfig
-from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.config import CUDAGraphMode, VllmConfig, get_layers_from_vllm_config
+from vllm.model_executor.layers.attention import Attention
 from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
+from vllm.v1.worker.utils import AttentionGroup
 
-from conformative_server.engine.base_prompt import BasePrompts
+from conformative_server.engine import graphs
+from conformative_server.engine.lanes import Lane
 from conformative_server.engine.plan import Plan
+from conformative_server.engine.readings import Readings
 from conformative_server.engine.sampler import PairSampler
 from conformative_server.engine.slots import Slots
 from conformative_server.engine.spans import Spans
 from conformative_server.engine.spreader import Spreader
 from conformative_server.engine.towers import Towers
 from conformative_server.lexicon import Lexicon
-from conformative_server.mixing import base_shift
 
 
 class PairState(DefaultModelState):
@@ -30,6 +32,7 @@ class PairState(DefaultModelState):
     sampler: PairSampler  # on the last pipeline stage only
     spreader: Spreader | None = None  # likewise
     batch: InputBatch  # the step in progress
+    idle_tower: str | None = None  # no request in that step reads it
 
     def __init__(
         self, vllm_config: VllmConfig, model: Any, encoder_cache: Any, device: torch.device
@@ -39,19 +42,30 @@ class PairState(DefaultModelState):
         self.vocabulary = vocabulary = towers.vocabulary
         self.slots = Slots(self.max_num_reqs)
         self.spans = Spans(vocabulary, self.max_num_reqs, device) if vocabulary.opener_ids else None
-        self.base_prompts = BasePrompts(self.max_num_reqs)
-        # A pipeline stage sends both towers' activations on, so it runs both.
-        self.may_idle = vllm_config.parallel_config.pipeline_parallel_size == 1
+        width = self.model_config.get_vocab_size()
+        self.readings = Readings(vocabulary, width, self.max_num_tokens, device)
 
-        # What the base reads in place of each id: row 0 for "same", row 1 for "plain".
-        self.readings = torch.arange(
-            max(self.model_config.get_vocab_size(), vocabulary.size), dtype=torch.int32
-        ).repeat(2, 1)
-        self.readings[:, vocabulary.num_shared :] = vocabulary.line_break_id
-        self.readings[1, list(vocabulary.marker_ids)] = vocabulary.line_break_id
-        self.readings = self.readings.to(device)
-        # CUDA graphs read their inputs from a fixed address.
-        self.base_input_ids = torch.zeros(self.max_num_tokens, dtype=torch.int32, device=device)
+        # Only `base_prompt` parts the towers' positions, and only `base_only` idles the instruct.
+        exposed = towers.pair.expose_base
+        self.lanes = {tower: self._lane(tower) for tower in ("instruct", "base") if exposed}
+        self.towers_that_may_idle = ["base", "instruct"] if exposed else ["base"]
+        if vllm_config.parallel_config.pipeline_parallel_size > 1:
+            self.towers_that_may_idle = []  # A stage sends both towers' activations on.
+        graphs.install()
+
+    def _lane(self, tower: str) -> Lane:
+        layers = get_layers_from_vllm_config(self.vllm_config, Attention).items()
+        own = {
+            name: layer for name, layer in layers if name.startswith("base.") == (tower == "base")
+        }
+        return Lane(tower, own, self.max_num_tokens, self.device)
+
+    def initialize_kv_cache(self, kv_cache_config: Any, block_tables: BlockTables) -> None:
+        super().initialize_kv_cache(kv_cache_config, block_tables)
+        self.readings.block_size = block_tables.block_sizes[0]
+        for lane in self.lanes.values():
+            (table,) = block_tables.input_block_tables  # With lanes, all layers keep all blocks.
+            lane.bind(table, self.readings.block_size)
 
     def custom_sampler(self, sampler: Sampler) -> tuple[PairSampler, None]:
         self.spreader = Spreader(sampler.req_states, self.vocabulary, self._read_lexicon)
@@ -69,12 +83,16 @@ class PairState(DefaultModelState):
         assert params is not None
         plan = Plan.of(params, self.towers.pair)
         self.slots.add_request(req_index, params, plan)
-        self.base_prompts.add_request(req_index, params)
+        self.readings.add_request(new_req_data, self.slots.plain_context[req_index])
         if self.spans:
             self.spans.add_request(req_index, token_ids)
         if self.spreader:
             prompt = token_ids[: new_req_data.prompt_len]
             self.spreader.add_request(req_index, new_req_data.req_id, plan, prompt)
+
+    def remove_request(self, req_id: str) -> None:
+        super().remove_request(req_id)
+        self.readings.remove_request(req_id)
 
     def apply_staged_writes(self) -> None:
         super().apply_staged_writes()
@@ -82,52 +100,50 @@ class PairState(DefaultModelState):
         if self.spans:
             self.spans.apply_staged_writes()
 
+    def prepare_attn(
+        self,
+        input_batch: InputBatch,
+        cudagraph_mode: CUDAGraphMode,
+        block_tables: tuple[Tensor, ...],
+        slot_mappings: Tensor,
+        attn_groups: list[list[AttentionGroup]],
+        *args: Any,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        prepare = super().prepare_attn
+        if not self.lanes:
+            shared = block_tables, slot_mappings, attn_groups
+            return prepare(input_batch, cudagraph_mode, *shared, *args, **kwargs)
+        metadata: dict[str, Any] = {}
+        for tower, lane in self.lanes.items():
+            waits = self.readings.waits(tower, input_batch)
+            batch, table, slots = lane.view(input_batch, block_tables[0], slot_mappings[0], waits)
+            groups = [g for g in attn_groups[0] if g.layer_names[0] in lane.layer_names]
+            metadata |= prepare(batch, cudagraph_mode, [table], [slots], [groups], *args, **kwargs)
+        return metadata
+
     def prepare_inputs(self, input_batch: InputBatch, req_states: RequestState) -> dict[str, Any]:
-        self.batch = batch = input_batch
-        rows, num_tokens = batch.idx_mapping_np, batch.num_tokens
-        plain = np.repeat(self.slots.plain_context[rows], batch.num_scheduled_tokens)
-        plain_tokens = async_tensor_h2d(plain.astype(np.int32), device=self.device)
-        self.base_input_ids[:num_tokens] = self.readings[plain_tokens, batch.input_ids[:num_tokens]]
-        self.base_prompts.overwrite(self.base_input_ids, batch)
-        own_positions = {
-            tower: batch.positions.sub(
-                torch.from_numpy(padding.repeat(batch.num_scheduled_tokens))
-            ).clamp_(min=0)
-            for tower, padding in self.base_prompts.padding(rows).items()
-        }
-
+        self.batch, rows = input_batch, input_batch.idx_mapping_np
+        self.readings.write(input_batch, self.slots.plain_context[rows])
         # Safe because `Plan.cache_key` keeps the KV blocks left unwritten from other requests.
-        idle_tower = None
-        if self.may_idle and not self.slots.reads_base[rows].any():
-            idle_tower = "base"
-        elif self.may_idle and self.slots.base_only.np[rows].all():
-            idle_tower = "instruct"
-        return super().prepare_inputs(batch, req_states) | {
-            "base_input_ids": self.base_input_ids[: batch.num_tokens_after_padding],
-            "own_positions": own_positions,
-            "idle_tower": idle_tower,
-        }
-
-    def prepare_attn(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        layers = super().prepare_attn(input_batch, *args, **kwargs)
-        for tower, padding in self.base_prompts.padding(input_batch.idx_mapping_np).items():
-            for name, metadata in layers.items():
-                if name.startswith("base.") == (tower == "base"):
-                    layers[name] = metadata.skipping(padding)
-        return layers
+        readers = {"instruct": ~self.slots.base_only.np[rows], "base": self.slots.reads_base[rows]}
+        self.idle_tower = next((t for t in self.towers_that_may_idle if not readers[t].any()), None)
+        own = self._tower_inputs(input_batch.num_tokens_after_padding)
+        return super().prepare_inputs(input_batch, req_states) | own
 
     def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:
-        inputs = super().prepare_dummy_inputs(num_reqs, num_tokens)
-        return inputs | {"base_input_ids": self.base_input_ids[:num_tokens]}
+        return super().prepare_dummy_inputs(num_reqs, num_tokens) | self._tower_inputs(num_tokens)
+
+    def _tower_inputs(self, num_tokens: int) -> dict[str, Any]:
+        lanes = {tower: lane.inputs(num_tokens) for tower, lane in self.lanes.items()}
+        return self.readings.inputs(num_tokens) | {"lanes": lanes, "idle_tower": self.idle_tower}
 
     def compute_sample_logits(self, hidden_states: Tensor) -> Tensor:
-        """The logits for vLLM to mask in place. The base's say goes to the sampler beforehand."""
+        """The logits for vLLM to mask in place. The base's go to the sampler beforehand."""
         rows, num_shared = self.batch.idx_mapping_np, self.vocabulary.num_shared
         logits = self.model.compute_logits(hidden_states)
         if self.slots.reads_base[rows].any():
-            base = self.model.compute_base_logits(hidden_states)
-            if self.slots.weight.np[rows].any():
-                self.sampler.shift = base_shift(logits, base, num_shared)
+            self.sampler.base_logits = base = self.model.compute_base_logits(hidden_states)
             if self.slots.base_only.np[rows].any():
                 alone = self.slots.base_only.gpu[self.batch.idx_mapping, None]
                 shared = logits[:, :num_shared]

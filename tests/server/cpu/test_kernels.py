@@ -54,7 +54,6 @@ def test_attention(dtype, head_size, group_size, window, soft_cap):
             np.array([end for _, end in spans], np.int32),
             table[rows, positions // LANES] * LANES + positions % LANES,
             table,
-            np.zeros(2, np.int64),
             {},
         )
         inputs = [x[rows, positions] for x in (query, key, value)]

@@ -92,6 +92,34 @@ def test_requests_that_read_differently_share_no_blocks(llm, oracle):
         assert worst_error(llm, oracle, [case], prompts) < TOLERANCE
 
 
+def test_our_cache_salts_are_ones_that_vllm_accepts(llm):
+    from vllm.entrypoints.generate.base.protocol import validate_cache_salt
+
+    prompt = {"type": "token", "prompt_token_ids": [500], "cache_salt": "x" * 128}
+    for case in {}, {"base_only": True}, {"base_prompt": "me@home/" * 20}:
+        admitted = llm.llm_engine.input_processor.process_inputs(
+            "id", prompt, request(**case), supported_tasks=("generate",)
+        )
+        assert admitted.cache_salt != prompt["cache_salt"]
+        validate_cache_salt(admitted.cache_salt)
+
+
+def test_sampling_in_chunks_changes_nothing(llm, monkeypatch):
+    from conformative_server.engine import sampler
+
+    cases = [*OPTIONS[:8], {"logprobs": 3}, {"logprobs": None}, {"spread": 1.0, "n": 2}]
+
+    def sample():
+        llm.reset_prefix_cache()
+        params = [request(seed, max_tokens=4, **case) for seed, case in enumerate(cases)]
+        outputs = llm.generate(["Once"] * len(cases), params, use_tqdm=False)
+        return [(c.token_ids, c.logprobs) for output in outputs for c in output.outputs]
+
+    whole = sample()
+    monkeypatch.setattr(sampler, "CHUNK_SCORES", 5 * SIZE)
+    assert sample() == whole
+
+
 def test_a_second_turn_hits_the_cache(llm):
     first = generate(llm, chat(llm, f"Turns. {STORY}"), max_tokens=40, ignore_eos=True)
     history = [*first.prompt_token_ids, *first.outputs[0].token_ids]

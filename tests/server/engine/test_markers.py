@@ -1,0 +1,90 @@
+"""With `base_context: "plain"` the base reads no chat markers, whether tokens or plain text."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from conformative_server.markers import marker_positions
+from conformative_server.vocabulary import Vocabulary
+from tests.server.engine.engines import TOLERANCE, chat, engine, request, worst_error
+from tests.server.oracle import Oracle
+from tests.server.tiny import BASE, write_model
+
+# What opens and what closes a turn, and which of that has a token of its own.
+FORMATS = {
+    "Gemma 2": ("<start_of_turn>ROLE\n", "<end_of_turn>\n", ["<start_of_turn>", "<end_of_turn>"]),
+    "Llama 3.1": (
+        "<|start_header_id|>ROLE<|end_header_id|>\n\n",
+        "<|eot_id|>",
+        ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
+    ),
+    "Mistral v0.3": ("[INST] ", "[/INST]", ["[INST]", "[/INST]"]),
+    "Mistral v0.2": ("[INST] ", " [/INST]", []),
+    "OLMo": ("<|ROLE|>\n", "\n", []),
+    "Qwen2.5": ("<|im_start|>ROLE\n", "<|im_end|>\n", ["<|im_start|>", "<|im_end|>"]),
+}
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_only_the_words_of_a_chat_are_left(family):
+    opening, closing, special = FORMATS[family]
+    tokenizer = AutoTokenizer.from_pretrained(BASE)
+    tokenizer.add_tokens(special, special_tokens=True)
+    turn = opening.replace("ROLE", "{{ m.role }}") + "{{ m.content }}" + closing
+    tokenizer.chat_template = "{% for m in messages %}" + turn + "{% endfor %}"
+    vocabulary = Vocabulary.of(
+        tokenizer, tokenizer, base_width=len(tokenizer), stop_ids=[0], base_stop_ids=[0]
+    )
+    turns = {"system": "Be brief", "user": "Mind the <b> tag", "assistant": "Done"}
+    messages = [{"role": role, "content": text} for role, text in turns.items()]
+    ids = tokenizer.apply_chat_template(messages, return_dict=False)
+
+    pieces, markers = tokenizer.convert_ids_to_tokens(ids), vocabulary.text_markers
+    hidden = marker_positions(pieces, markers) if markers else []
+    left = [i for n, i in enumerate(ids) if n not in hidden and i not in vocabulary.marker_ids]
+    read = tokenizer.decode(left)
+    for role, text in turns.items():
+        assert text in read
+        read = read.replace(text, "").replace(role, "")
+    assert not read.strip()
+
+
+@pytest.fixture(scope="module")
+def oracle(tmp_path_factory):
+    """A tiny pair with OLMo 2's own tokenizer and template."""
+    tokenizer = AutoTokenizer.from_pretrained("allenai/OLMo-2-0425-1B-Instruct")
+    shape = {"vocab_size": 100_352, "stop_id": tokenizer.eos_token_id}
+    pair = [
+        write_model(tmp_path_factory.mktemp("model"), "olmo2", tokenizer, seed=seed, **shape)
+        for seed in (1, 2)
+    ]
+    special = tuple(i for i, token in tokenizer.added_tokens_decoder.items() if token.special)
+    return Oracle(*pair, special, text_markers=("<|system|>", "<|user|>", "<|assistant|>"))
+
+
+@pytest.fixture(scope="module")
+def llm(oracle):
+    limits = {"max_num_batched_tokens": 20, "max_num_seqs": 4, "block_size": 32}
+    with engine(oracle.instruct, oracle.base, **limits) as llm:
+        yield llm
+
+
+def test_olmo_2(llm, oracle):
+    assert worst_error(llm, oracle, [{}, {"base_context": "same"}, {"gamma": 0.0}]) < TOLERANCE
+    reads_markers = Oracle(oracle.instruct, oracle.base, oracle.control_ids)
+    assert worst_error(llm, reads_markers, [{}]) > 100 * TOLERANCE
+
+
+def test_a_block_that_ends_in_half_a_marker_is_not_shared_with_other_text(llm, oracle):
+    marked, plain = (oracle.tokenizer.encode(" a" * 30 + end) for end in ("<|user|>", "<|other"))
+    assert marked[:32] == plain[:32]
+    for ids in marked, plain, marked:
+        assert worst_error(llm, oracle, [{}], [{"prompt_token_ids": ids}]) < TOLERANCE
+
+
+def test_a_second_turn_hits_the_cache(llm):
+    params = request(max_tokens=40, ignore_eos=True)
+    (first,) = llm.generate(chat(llm), params, use_tqdm=False)
+    history = [*first.prompt_token_ids, *first.outputs[0].token_ids]
+    ids = history + llm.get_tokenizer().encode("<|user|>\nGo on")
+    (second,) = llm.generate({"prompt_token_ids": ids}, request(), use_tqdm=False)
+    assert second.num_cached_tokens == (len(history) - 1) // 32 * 32
