@@ -6,7 +6,9 @@ import pytest
 
 from conformative_server import cpu
 
-os.environ.update(CONFORMATIVE_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+ON_GPU = os.environ.setdefault("CONFORMATIVE_DEVICE", "cpu") == "gpu"  # as `make test-gpu` sets it
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+os.environ["TRITON_F32_DEFAULT"] = "ieee"  # Triton's default keeps three digits of a float32.
 os.environ.pop("VLLM_API_KEY", None)
 # vLLM asks for the platform once. A test that restores the environment would undo what that sets.
 cpu.platform()
@@ -19,4 +21,5 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: {"api": 0, "engine": 2}.get(item.path.parent.name, 1))
     for item in items:
         group = "api" if item.path.parent.name == "api" else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group))

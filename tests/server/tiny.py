@@ -1,4 +1,4 @@
-"""Tiny random pairs of real architectures, with SmolLM2's tokenizers."""
+"""Tiny random pairs of real architectures."""
 
 from pathlib import Path
 
@@ -15,6 +15,7 @@ SHAPE = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
+    "head_dim": 64,  # With less, a GPU would fall back on FlexAttention.
     "max_position_embeddings": 512,
     "initializer_range": 0.3,  # large enough for peaked distributions that depend on the context
     "pad_token_id": None,
@@ -33,15 +34,27 @@ def write_model(folder, family, tokenizer, *, seed, stop_id, **settings):
     return str(folder)
 
 
-def tiny_pair(folder, family="llama", *, both=None, instruct=None, base=None, added_tokens=()):
+def smollm2_tokenizers():
+    return AutoTokenizer.from_pretrained(INSTRUCT), AutoTokenizer.from_pretrained(BASE)
+
+
+def tiny_pair(
+    folder,
+    family="llama",
+    *,
+    both=None,
+    instruct=None,
+    base=None,
+    added_tokens=(),
+    tokenizers=smollm2_tokenizers,
+):
     """Write a pair under `folder`, and return the instruct's folder and the base's.
 
     `both`, `instruct` and `base` are settings for the models' configurations.
     """
     folder, both = Path(folder), both or {}
-    tuned = AutoTokenizer.from_pretrained(INSTRUCT)
+    tuned, plain = tokenizers()
     tuned.add_tokens(list(added_tokens))
-    plain = AutoTokenizer.from_pretrained(BASE)
     return (
         write_model(
             folder / "instruct", family, tuned, seed=1, stop_id=2, **both | (instruct or {})

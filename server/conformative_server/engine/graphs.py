@@ -26,7 +26,7 @@ class Choice:
 
 @cache
 def install() -> None:
-    """Guarded by test_a_full_graph_leaves_out_the_idle_tower."""
+    """Guarded by test_a_tower_that_no_request_reads_is_left_out."""
     capture = ModelCudaGraphManager.capture
 
     @wraps(capture)

@@ -32,7 +32,7 @@ def mix_base_(
 
 
 # Step by step, torch would go over the scores some twenty times.
-fused_mix_base_ = torch.compile(mix_base_, dynamic=True, fullgraph=True)
+fused_mix_base_ = torch.compile(mix_base_, dynamic=True)
 
 
 class PairSampler(Sampler):
@@ -72,7 +72,7 @@ class PairSampler(Sampler):
         outputs = []
         for i in range(count):
             self._rows = rows = slice(i * len(logits) // count, (i + 1) * len(logits) // count)
-            output = super().__call__(logits[rows], _part(batch, rows) if count > 1 else batch)
+            output = super().__call__(logits[rows], part(batch, rows) if count > 1 else batch)
             counted = 0 if output.num_nans is None else output.num_nans
             codes = torch.where(self._peaks.isneginf(), NO_TOKEN, NOT_FINITE)
             outputs.append(replace(output, num_nans=codes.where(~self._peaks.isfinite(), counted)))
@@ -155,7 +155,7 @@ class PairSampler(Sampler):
         return scores
 
 
-def _part(batch: InputBatch, rows: slice) -> InputBatch:
+def part(batch: InputBatch, rows: slice) -> InputBatch:
     """`batch`, with the fields that vLLM's sampler reads cut down to `rows`."""
     fields = ["idx_mapping", "idx_mapping_np", "expanded_idx_mapping", "expanded_local_pos"]
     fields += ["logits_indices", "seq_lens", "seq_lens_cpu_upper_bound"]

@@ -19,7 +19,7 @@ from conformative_server.engine import graphs
 from conformative_server.engine.lanes import Lane
 from conformative_server.engine.plan import Plan
 from conformative_server.engine.readings import Readings
-from conformative_server.engine.sampler import PairSampler
+from conformative_server.engine.sampler import PairSampler, part
 from conformative_server.engine.slots import Slots
 from conformative_server.engine.spans import Spans
 from conformative_server.engine.spreader import Spreader
@@ -165,5 +165,7 @@ class PairState(DefaultModelState):
             sampler.add_request(slot, params)
         self.slots.apply_staged_writes()
         sampler.apply_staged_writes()
-        sampler(self.compute_sample_logits(hidden_states), self.batch)
+        for rows in slice(0, len(hidden_states)), slice(0, 1):  # torch compiles for one row apart
+            self.batch = part(self.batch, rows)
+            sampler(self.compute_sample_logits(hidden_states[rows]), self.batch)
         return True

@@ -2,8 +2,14 @@
 
 import gc
 from contextlib import contextmanager
+from functools import partial
 
+import pytest
+
+from benchmarks.made_up import made_up_tokenizers
 from conformative_server.offline import load
+from tests.conftest import ON_GPU
+from tests.server.tiny import SHAPE, tiny_pair
 
 TOLERANCE = 1e-3
 STORY = "Writing prompt: A lighthouse keeper finds a door at the foot of the stairs. Write a story"
@@ -19,9 +25,20 @@ MIXED = [
 ]
 
 
+SMALL = {"dtype": "float32", "kv_cache_memory_bytes": 64 << 20}
+if ON_GPU:  # Several engines share the card, and only test_modes.py pays for compilation.
+    SMALL |= {"gpu_memory_utilization": 0.05, "enforce_eager": True, "block_size": 32}
+
+cpu_only = pytest.mark.skipif(ON_GPU, reason="is about the CPU platform")
+# This needs no model hub.
+made_up_pair = partial(
+    tiny_pair, tokenizers=partial(made_up_tokenizers, SHAPE["vocab_size"], STORY)
+)
+
+
 @contextmanager
 def engine(instruct, base, **settings):
-    settings = {"dtype": "float32", "kv_cache_memory_bytes": 64 << 20} | settings
+    settings = SMALL | settings
     llm = load(instruct, base, disable_log_stats=False, **settings)
     try:
         yield llm
@@ -57,3 +74,7 @@ def worst_error(llm, oracle, cases=MIXED, prompts=None, **generate):
 
 def counter(llm, name):
     return sum(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
+
+
+def runner(llm):
+    return llm.collective_rpc(lambda worker: worker.model_runner)[0]

@@ -4,9 +4,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.server.engine.engines import MIXED, TOLERANCE, chat, engine, request, worst_error
+from tests.server.engine.engines import (
+    MIXED,
+    TOLERANCE,
+    chat,
+    engine,
+    made_up_pair,
+    request,
+    worst_error,
+)
 from tests.server.oracle import Oracle, logits, model
-from tests.server.tiny import tiny_pair
 
 # Reading one of these tokens fills that tower's activations, and its KV blocks, with NaN.
 POISON = {"instruct": 40_001, "base": 40_002}
@@ -22,7 +29,7 @@ TRUNCATIONS = [
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    pair = tiny_pair(tmp_path_factory.mktemp("pair"))
+    pair = made_up_pair(tmp_path_factory.mktemp("pair"))
     for folder, token in zip(pair, POISON.values(), strict=True):
         weights = load_file(f"{folder}/model.safetensors")
         weights["model.embed_tokens.weight"][token] = torch.nan

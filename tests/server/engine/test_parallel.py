@@ -12,8 +12,9 @@ from tests.server.spread_oracle import SpreadOracle
 from tests.server.tiny import tiny_pair
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize("kind", ["tensor", "pipeline", "data"])
+@pytest.mark.parametrize(
+    "kind", ["tensor", *(pytest.param(k, marks=pytest.mark.extended) for k in ("pipeline", "data"))]
+)
 def test_two_ranks(tmp_path, kind):
     instruct, base = tiny_pair(tmp_path, base={"hidden_size": 32, "num_hidden_layers": 3})
     oracle = Oracle(instruct, base)

@@ -13,11 +13,12 @@ from tests.server.engine.engines import (
     chat,
     counter,
     engine,
+    made_up_pair,
     request,
+    runner,
     worst_error,
 )
 from tests.server.oracle import Oracle
-from tests.server.tiny import tiny_pair
 
 THINK, END_THINK, SIZE = 49152, 49153, 49154
 LIMIT = 256
@@ -44,7 +45,7 @@ OPTIONS = [
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    return tiny_pair(
+    return made_up_pair(
         tmp_path_factory.mktemp("pair"),
         instruct={"vocab_size": 49280},
         base={"vocab_size": 49216, "max_position_embeddings": LIMIT},
@@ -181,6 +182,7 @@ def test_a_broken_mix_is_caught(llm, oracle, monkeypatch, fault):
 
     sound = sampler.mix_
     monkeypatch.setattr(sampler, "mix_", broken)
+    monkeypatch.setattr(runner(llm).sampler, "mix_base_", sampler.mix_base_)  # not compiled
     case = {"gamma": 0.3, "logit_bias": {1: 9.0}}
     assert worst_error(llm, oracle, [case]) > 100 * TOLERANCE
 
