@@ -26,17 +26,19 @@ lint: .venv/.server .venv/.eval .venv/.dev
 	$(BIN)/mypy
 
 lock: | $(UV)
-	$(UV) pip compile --quiet --all-extras --python-version 3.11 --python-platform x86_64-manylinux_2_36 \
-		--no-header --no-annotate --output-file requirements.lock pyproject.toml
+	$(UV) pip compile --quiet --upgrade --all-extras --python-version $(file <.python-version) \
+		--python-platform x86_64-manylinux_2_36 --no-header --no-annotate \
+		--output-file requirements.lock pyproject.toml
 
 .tools/bin/uv:
 	python3 -m pip install --quiet --target .tools uv
 
-$(BIN)/python: | $(UV)
-	$(UV) venv --quiet --python '>=3.11' .venv
+# uv downloads this version of Python if the machine lacks it.
+.venv/pyvenv.cfg: .python-version | $(UV)
+	$(UV) venv --quiet --clear .venv
 
 # A stamp file for each extra records that it is installed. Asking for help writes the bytecode.
-.venv/.%: pyproject.toml requirements.lock | $(BIN)/python $(UV)
+.venv/.%: pyproject.toml requirements.lock .venv/pyvenv.cfg | $(UV)
 	$(UV) pip install --quiet --python $(BIN)/python --constraints requirements.lock --editable '.[$*]'
 	$(if $(filter server,$*),$(BIN)/conformative serve --help=all >/dev/null)
 	touch $@

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -11,8 +11,6 @@ from conformative import UserError
 from conformative_client.settings import Settings, Shard
 
 MANIFEST, SAMPLES, FAILURES = "manifest.json", "samples.jsonl", "failures.jsonl"
-
-_Line = TypeVar("_Line", bound=BaseModel)
 
 
 class Sample(BaseModel):
@@ -129,7 +127,7 @@ class Run:
             latest.pop((sample.prompt_id, sample.index), None)
         return list(latest.values())
 
-    def _lines(self, name: str, kind: type[_Line]) -> Iterator[tuple[int, _Line]]:
+    def _lines[Line: BaseModel](self, name: str, kind: type[Line]) -> Iterator[tuple[int, Line]]:
         path = self.path / name
         if not path.exists():
             return

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel
 
 from conformative_client.settings import Server, Settings
 
-_Options = TypeVar("_Options", bound=BaseModel)
 _DEFAULT_WAIT_S = 900.0
 
 
@@ -63,7 +62,7 @@ def server_from(args: argparse.Namespace) -> Server:
     return _collect(Server, args)
 
 
-def _collect(kind: type[_Options], args: argparse.Namespace) -> _Options:
+def _collect[Options: BaseModel](kind: type[Options], args: argparse.Namespace) -> Options:
     values = {name: getattr(args, name) for name in kind.model_fields}
     return kind(**{name: value for name, value in values.items() if value is not None})
 

@@ -32,7 +32,7 @@ def read_pairs(source: str, split: str = "train") -> _Pairs:
             yield from _hub(source, "validation" if split == "valid" else split)
     except UnicodeDecodeError:
         raise UserError(f"{source}: this is not UTF-8 text. Save it as UTF-8.") from None
-    except (tarfile.TarError, EOFError):
+    except tarfile.TarError, EOFError:
         raise UserError(f"{source}: the archive is damaged. Download it again.") from None
 
 

@@ -7,21 +7,19 @@ import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
 from conformative import UserError
 
-_Item = TypeVar("_Item")
 _CHUNK = 128  # items between commits, so an interruption loses little
 
 
-def cached(
+def cached[Item](
     model: Sequence[object],
-    items: Sequence[_Item],
-    compute: Callable[[list[_Item]], np.ndarray],
+    items: Sequence[Item],
+    compute: Callable[[list[Item]], np.ndarray],
     label: str,
 ) -> np.ndarray:  # [num_items, width], float32
     """One row for each item, computing only those that no earlier call for `model` has."""

@@ -58,7 +58,7 @@ class EmbeddingEndpoint(Endpoint):
                 if not isinstance(error, Transient) or (attempt := next(attempts)) == _RETRIES:
                     raise UserError(f"the embedder at {self.name}: {error}.") from None
                 await asyncio.sleep(min(max(error.retry_after_s, 2**attempt / 2), 60))
-            except (ValueError, LookupError, TypeError):
+            except ValueError, LookupError, TypeError:
                 raise UserError(f"{self.name}/embeddings did not answer with vectors.") from None
 
 

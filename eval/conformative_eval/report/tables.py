@@ -16,7 +16,7 @@ class Table(NamedTuple):
     def __str__(self) -> str:
         lines = [self.header, *self.rows]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        grid = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        grid = ["  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines]
         notes = [f"- {note}" for note in self.notes]
         return "\n".join([self.title, *(grid if self.rows else []), *notes]) + "\n"
 

@@ -2,14 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from conformative import UserError
 from conformative_eval.texts import Text, first_words, prompt_key
-
-_Item = TypeVar("_Item")
 
 
 class Design(NamedTuple):
@@ -32,7 +30,7 @@ def written(texts: Iterable[Text]) -> list[Text]:
     return [text for text in texts if text.text.strip()]
 
 
-def subsample(items: Sequence[_Item], size: int) -> list[_Item]:
+def subsample[Item](items: Sequence[Item], size: int) -> list[Item]:
     """Seeded by the length alone, so sets in the same order keep the same incipits."""
     if len(items) <= size:
         return list(items)
