@@ -1,7 +1,9 @@
 """Two towers in one vLLM model, so that one scheduler and one paged KV cache serve both."""
 
 from collections.abc import Iterable
+from copy import copy
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +25,6 @@ from conformative_server.engine.towers import Towers
 class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
     """Its hidden state is the instruct's and the base's, side by side."""
 
-    # An adapter names the modules of the instruct model.
-    hf_to_vllm_mapper = WeightsMapper(orig_to_new_prefix={"": "instruct."})
-
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         towers = Towers.of(vllm_config.model_config)
@@ -33,15 +32,12 @@ class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
         self.widths = towers.instruct.get_hidden_size(), towers.base.get_hidden_size()
         self.dtype = vllm_config.model_config.dtype
 
-        with set_model_tag("instruct"):
-            self.instruct = initialize_model(towers.vllm_config("instruct", vllm_config))
-        with set_model_tag("base"):
-            base_config = towers.vllm_config("base", vllm_config)
-            if base_config.quant_config is not None:  # It lists layers by their checkpoint names.
-                mapper = WeightsMapper(orig_to_new_prefix={"": "base."})
-                base_config.quant_config.apply_vllm_mapper(mapper)
-            self.base = initialize_model(base_config, prefix="base")
+        self.instruct = _build("instruct", vllm_config, attention_prefix="")
+        self.base = _build("base", vllm_config, attention_prefix="base.")
 
+        # An adapter names the modules of the instruct model. vLLM would apply a mapper on the class
+        # to the layers that a quantised checkpoint lists, too.
+        self.hf_to_vllm_mapper = WeightsMapper(orig_to_new_prefix={"": "instruct."})
         self.packed_modules_mapping = getattr(self.instruct, "packed_modules_mapping", {})
         self.embedding_modules = getattr(self.instruct, "embedding_modules", {})
         self.secondary_weights = [
@@ -122,6 +118,26 @@ class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
             own = ((key.removeprefix("base:"), tensor) for key, tensor in group)
             loaded |= {f"{name}.{key}" for key in getattr(self, name).load_weights(own)}
         return loaded
+
+
+def _build(name: str, shared: VllmConfig, attention_prefix: str) -> Any:
+    """Build a tower as if it were served alone, then add its attention to the shared KV cache.
+
+    Its layers get no prefix, because quantisation methods look them up by their names in the
+    checkpoint. Guarded by test_each_layer_is_quantised_as_if_its_model_were_alone.
+    """
+    config = Towers.of(shared.model_config).vllm_config(name, shared)
+    config.compilation_config = copy(shared.compilation_config)
+    config.compilation_config.static_forward_context = {}
+    with set_model_tag(name):
+        tower = initialize_model(config)
+
+    registry = shared.compilation_config.static_forward_context
+    for layer in config.compilation_config.static_forward_context.values():
+        layer.layer_name = attention_prefix + layer.layer_name
+        registry[layer.layer_name] = layer
+    config.compilation_config.static_forward_context = registry
+    return tower
 
 
 def _unpack(tensors: IntermediateTensors, tower: str) -> IntermediateTensors:

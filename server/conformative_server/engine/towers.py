@@ -83,8 +83,6 @@ class Towers:
 
         config = copy(shared)
         config.model_config = model_config
-        # Shallow, so that both towers' attention layers join the one registry and KV cache.
-        config.compilation_config = copy(shared.compilation_config)
         if name == "base":
             config.quant_config = VllmConfig.get_quantization_config(self.base, shared.load_config)
             # A window here overrides every layer's, so it suits only models with one kind of layer.

@@ -34,5 +34,7 @@ CONFIGS = {
 def write_config(parent, name, **changes):
     folder = parent / name
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | changes))
+    architecture = f"{CONFIGS[name]['model_type'].capitalize()}ForCausalLM"
+    config = {"architectures": [architecture], "dtype": "bfloat16", **CONFIGS[name], **changes}
+    (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
