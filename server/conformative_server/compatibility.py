@@ -1,10 +1,13 @@
 """Whether this vLLM, and a given pair of models, can be served."""
 
+from collections.abc import Mapping
 from importlib import metadata
+from typing import Any
 
 from packaging.requirements import Requirement
 
 from conformative import UserError
+from conformative_server.checkpoint import Checkpoint
 from conformative_server.pair import PairConfig
 
 
@@ -16,6 +19,18 @@ def check_vllm_version() -> str:
     if not supported.contains(installed, prereleases=True):
         raise UserError(f"vLLM {installed} is installed, but Conformative needs vllm{supported}.")
     return installed
+
+
+def check_checkpoints(instruct: str, pair: PairConfig, engine_args: Mapping[str, Any]) -> None:
+    """Raise `UserError` for a missing model or weights, which would fail in each vLLM worker."""
+    if engine_args.get("data_parallel_size_local") == 0:
+        return  # The engines, and so the weights, are on other machines.
+    token, load_format = engine_args.get("hf_token"), engine_args.get("load_format", "auto")
+    for checkpoint in (
+        Checkpoint("instruct", instruct, engine_args.get("revision"), token),
+        Checkpoint("base", pair.base, pair.base_revision, token),
+    ):
+        checkpoint.check_weights(load_format.lower(), engine_args.get("download_dir"))
 
 
 def check_pair(instruct: str, pair: PairConfig, revision: str | None = None) -> None:

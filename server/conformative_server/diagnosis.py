@@ -1,17 +1,16 @@
 """Whether this machine can serve a pair, and what to do if not. No weights are loaded."""
 
-import json
 import os
 import platform
 import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from conformative import UserError
 from conformative_server import environment
+from conformative_server.checkpoint import Checkpoint
 from conformative_server.compatibility import check_pair, check_vllm_version
 from conformative_server.pair import PairConfig
 from conformative_server.sizing import GIB, WORKING_BYTES, Shape, choose
@@ -39,12 +38,14 @@ def diagnose(instruct: str, pair: PairConfig, revision: str | None = None) -> It
 
     models: list[Shape] = []
 
-    def read(name: str, revision: str | None, quantization: str | None = None) -> str:
-        models.append(Shape.read(name, revision, quantization))
-        return check_weights(models[-1], revision)
+    def read(checkpoint: Checkpoint, quantization: str | None = None) -> str:
+        checkpoint.find()
+        models.append(Shape.read(checkpoint.name, checkpoint.revision, quantization))
+        return check_weights(checkpoint, models[-1].weight_bytes())
 
-    yield _attempt("instruct", partial(read, instruct, revision))
-    yield _attempt("base", partial(read, pair.base, pair.base_revision, pair.base_quantization))
+    base = Checkpoint("base", pair.base, pair.base_revision)
+    yield _attempt("instruct", partial(read, Checkpoint("instruct", instruct, revision)))
+    yield _attempt("base", partial(read, base, pair.base_quantization))
     if len(models) == 2 and devices.verdict != "FAIL":
         yield _attempt("memory", partial(check_memory, models))
         yield _attempt("pair", partial(check_compatibility, instruct, pair, revision))
@@ -74,23 +75,13 @@ def check_devices() -> str:
     return device
 
 
-def check_weights(model: Shape, revision: str | None) -> str:
-    from transformers.utils import cached_file
-
-    folder = Path(cached_file(model.name, "config.json", revision=revision) or "").parent
-    if _has_weights(folder):
-        return f"{model.name} is on disk"
-    if Path(model.name).is_dir():
-        raise UserError(f"{model.name} lacks some or all of its weights. Copy them there.")
-
-    from huggingface_hub import is_offline_mode
-
-    if is_offline_mode():
-        raise UserError(f"HF_HUB_OFFLINE is set, so first run: hf download {model.name}")
-    size = f"about {model.weight_bytes() / GIB:.1f} GiB"
-    if shutil.disk_usage(folder).free < model.weight_bytes():
-        raise UserError(f"{model.name} needs {size} of disk. Point HF_HOME at a roomier one.")
-    return f"{model.name} is reachable; the first start downloads {size}"
+def check_weights(checkpoint: Checkpoint, weight_bytes: int) -> str:
+    if checkpoint.check_weights():
+        return f"{checkpoint.name} is on disk"
+    size = f"about {weight_bytes / GIB:.1f} GiB"
+    if (folder := checkpoint.find()) and shutil.disk_usage(folder).free < weight_bytes:
+        raise UserError(f"{checkpoint.name} needs {size} of disk. Point HF_HOME at a roomier one.")
+    return f"{checkpoint.name} is reachable; the first start downloads {size}"
 
 
 def check_memory(models: list[Shape]) -> str:
@@ -113,10 +104,12 @@ def check_memory(models: list[Shape]) -> str:
         raise UserError(f"{weights}, which leaves no room for requests in {room}. {remedy}")
     if count > 1 and shutil.disk_usage("/dev/shm").total < MIN_SHARED_BYTES:
         raise Caution("/dev/shm is too small for several GPUs. In Docker, add --shm-size=16g.")
-    flags, tokens = layout.flags, layout.cache_tokens(models, free)
-    if tokens < min(model.max_context for model in models):
-        flags.append(f"--max-model-len {tokens // MIN_CONTEXT * MIN_CONTEXT} or less")
-    return f"{weights} of {room}" + (f"; serve with {' '.join(flags)}" if flags else "")
+    notes = [f"{weights} of {room}"]
+    if layout.flags:
+        notes.append(f"serve with {' '.join(layout.flags)}")
+    if (tokens := layout.cache_tokens(models, free)) < min(model.max_context for model in models):
+        notes.append(f"the context will be cut to about {round(tokens, -3):,} tokens to fit")
+    return "; ".join(notes)
 
 
 def check_compatibility(instruct: str, pair: PairConfig, revision: str | None) -> str:
@@ -133,12 +126,3 @@ def _attempt(topic: str, check: Callable[[], str]) -> Finding:
         return Finding("FAIL", topic, str(error))
     except Exception as error:  # A broken installation is just what a diagnosis is for.
         return Finding("FAIL", topic, f"{type(error).__name__}: {error}")
-
-
-def _has_weights(folder: Path) -> bool:
-    for name in "model.safetensors", "pytorch_model.bin":
-        index = folder / f"{name}.index.json"
-        files = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [name]
-        if all((folder / file).exists() for file in files):
-            return True
-    return False

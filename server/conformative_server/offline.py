@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from conformative_server import environment
+from conformative_server.compatibility import check_checkpoints
 from conformative_server.pair import DEFAULT_INSTRUCT, PairConfig, default_base
 
 if TYPE_CHECKING:
@@ -16,9 +17,12 @@ def load(instruct: str = DEFAULT_INSTRUCT, base: str | None = None, **settings: 
     go in `SamplingParams(extra_args={"gamma": 0.3})`.
     """
     environment.prepare()
+    ours = {name: settings.pop(name) for name in PairConfig.model_fields if name in settings}
+    base = base or default_base(instruct, settings.get("hf_token"))
+    pair = PairConfig.parse({"base": base, **ours})
+    check_checkpoints(instruct, pair, settings)
+
     from vllm import LLM
 
-    ours = {name: settings.pop(name) for name in PairConfig.model_fields if name in settings}
-    pair = PairConfig.parse({"base": base or default_base(instruct), **ours})
     hf_overrides = settings.pop("hf_overrides", {}) | pair.hf_overrides()
     return LLM(instruct, hf_overrides=hf_overrides, **settings)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from conformative import UserError
+from conformative_server.checkpoint import Checkpoint
 from conformative_server.options import Gamma, Mass, OptionError, Options
 
 if TYPE_CHECKING:
@@ -27,11 +28,12 @@ _FAMILIES = {
 }
 
 
-def default_base(instruct: str) -> str:
+def default_base(instruct: str, token: str | bool | None = None) -> str:
     """The checkpoint that `instruct` was tuned from. Raises `UserError` for an unknown family."""
     for pattern, base in _FAMILIES.items():
         if match := re.fullmatch(pattern, instruct, re.IGNORECASE):
             return match.expand(base)
+    Checkpoint("instruct", instruct, token=token).find()  # A mistyped name has no family either.
     raise UserError(f"No base model is known for {instruct}. Name one with --base.")
 
 

@@ -22,9 +22,9 @@ def test_a_known_family_names_its_base(instruct, base):
     assert default_base(instruct) == base
 
 
-def test_an_unknown_family_asks_for_a_base():
+def test_an_unknown_family_asks_for_a_base(tmp_path):
     with pytest.raises(UserError, match="--base"):
-        default_base("./my-fine-tune")
+        default_base(str(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,12 @@ from pydantic import ValidationError
 
 from conformative import UserError
 from conformative_server import environment
+from conformative_server.compatibility import check_checkpoints
 from conformative_server.options import Options
 from conformative_server.pair import DEFAULT_INSTRUCT, PairConfig, default_base
 
 USAGE = "conformative serve [INSTRUCT] [options] [flags of vllm serve]"
+MAX_PORT = 65535
 VLLM_DEFAULTS = {
     "model": DEFAULT_INSTRUCT,
     "host": "127.0.0.1",
@@ -35,14 +37,21 @@ def main(argv: list[str]) -> int:
     os.environ["VLLM_USE_RUST_FRONTEND"] = "0"
     args = parse(argv)
     pair = configure(args)
+    check_address(args)
+    check_checkpoints(args.model, pair, vars(args))
     print(f"Serving {args.model} with the base {pair.base} on {device}.", flush=True)
     try:
         return run(args)
     except ValidationError as error:
         raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
     except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise UserError(f"Port {args.port} is in use. Choose another with --port.") from None
+        if error.errno == errno.EADDRINUSE:  # Another server took it while this one started.
+            raise address_error(args, error) from None
+        raise
+    except RuntimeError as error:
+        # Guarded by test_a_context_beyond_memory_is_refused_with_the_length_that_fits.
+        if str(error).startswith("Engine core initialization failed"):
+            raise UserError("The engine did not start. Its last message is above.") from None
         raise
 
 
@@ -117,7 +126,7 @@ def configure(args: argparse.Namespace) -> PairConfig:
 
     settings = args.hf_overrides.get("conformative", {})
     settings |= {k: v for k in PairConfig.model_fields if (v := getattr(args, k, None)) is not None}
-    settings["base"] = settings.get("base") or default_base(args.model)
+    settings["base"] = settings.get("base") or default_base(args.model, args.hf_token)
     settings["aliases"] = settings.get("aliases", {}) | dict(args.alias)
     if args.gamma is not None:
         settings["defaults"] = settings.get("defaults", {}) | {"gamma": args.gamma}
@@ -132,6 +141,27 @@ def configure(args: argparse.Namespace) -> PairConfig:
     limits.max_body_mb()
     names.extra_names(args.served_model_name or [args.model], pair)
     return pair
+
+
+def check_address(args: argparse.Namespace) -> None:
+    """Raise `UserError` if vLLM could not bind the server's socket."""
+    from vllm.entrypoints.cli.serve import starts_headless
+    from vllm.entrypoints.launchers.launcher import create_server_socket
+
+    for name, port in vars(args).items():
+        if name.rpartition("_")[2] == "port" and not 0 <= (port or 0) <= MAX_PORT:
+            raise UserError(f"--{name.replace('_', '-')} must be 0 to {MAX_PORT}, not {port}.")
+    if not (args.uds or starts_headless(args)):
+        try:
+            create_server_socket((args.host or "", args.port), reuse_port=False).close()
+        except OSError as error:
+            raise address_error(args, error) from None
+
+
+def address_error(args: argparse.Namespace, error: OSError) -> UserError:
+    if error.errno == errno.EADDRINUSE:
+        return UserError(f"Port {args.port} is in use. Choose another with --port.")
+    return UserError(f"Cannot listen on --host {args.host} --port {args.port}: {error.strerror}.")
 
 
 def run(args: argparse.Namespace) -> int:

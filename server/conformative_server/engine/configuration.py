@@ -7,11 +7,9 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
 from conformative import UserError
+from conformative_server.checkpoint import LOAD_FORMATS
 from conformative_server.engine.towers import Towers
 from conformative_server.pair import ARCHITECTURE, PairConfig
-
-# The other loaders would read the instruct's checkpoint and leave the base's weights unset.
-LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "pt", "dummy")
 
 
 def install() -> None:
@@ -36,6 +34,9 @@ class PairSetup(VerifyAndUpdateConfig):
         if (config.original_max_model_len or 0) > limit:
             raise UserError(f"--max-model-len is beyond the {limit} tokens that {pair.base} reads.")
         config.max_model_len = min(config.max_model_len, limit)
+        # As `--max-model-len -1`: the engine lowers the limit to what its KV cache can hold.
+        # Guarded by test_the_default_context_is_what_memory_and_both_models_allow.
+        config.original_max_model_len = config.original_max_model_len or -1
 
         # Report the distribution that was sampled.
         config.logprobs_mode = (
@@ -57,8 +58,10 @@ class PairSetup(VerifyAndUpdateConfig):
             "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
             "--enable-dbo": parallel.enable_dbo,
             f"--runner {config.model_config.runner}": config.model_config.runner_type != "generate",
-            f"--load-format {load_format}": load_format not in LOAD_FORMATS,
+            f"--load-format {load_format}": load_format not in (*LOAD_FORMATS, "dummy"),
         }
         for feature, requested in unsupported.items():
             if requested:
                 raise UserError(f"{feature} does not work with a conformative pair.")
+        # Any error comes now, and once, rather than from every worker.
+        Towers.of(config.model_config).base_quant_config(config.load_config)

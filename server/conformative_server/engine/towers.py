@@ -1,15 +1,18 @@
 """Each model of the pair gets its own vLLM configuration, as if it were served alone."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
 from pydantic import ValidationError
-from vllm.config import ModelConfig, VllmConfig, replace
+from vllm.config import LoadConfig, ModelConfig, VllmConfig, replace
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.tokenizers import cached_get_tokenizer
 
 from conformative import UserError
+from conformative_server.checkpoint import Checkpoint
 from conformative_server.pair import PairConfig
 from conformative_server.vocabulary import Vocabulary
 
@@ -32,9 +35,11 @@ class Towers:
         assert isinstance(config.hf_overrides, dict)
         overrides = {k: v for k, v in config.hf_overrides.items() if k not in pair.hf_overrides()}
         instruct = replace(config, hf_overrides=overrides)
-        try:
+        checkpoint = Checkpoint("base", pair.base, pair.base_revision, config.hf_token)
+        source = checkpoint.source()
+        with _reading(checkpoint):
             base = ModelConfig(
-                pair.base,
+                source,
                 revision=pair.base_revision,
                 quantization=pair.base_quantization,
                 dtype=config.dtype,
@@ -46,12 +51,8 @@ class Towers:
                 disable_sliding_window=config.disable_sliding_window,
             )
             base_tokenizer = _tokenizer(base)
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"Cannot load the base model {pair.base}: {_first_line(error)}\n"
-                "Check its name or folder and its revision. If it is gated, accept its licence "
-                "on huggingface.co and set HF_TOKEN."
-            ) from None
+        with _reading(Checkpoint("instruct", instruct.model)):
+            _tokenizer(instruct)
         for tower in instruct, base:
             _check_architecture(tower)
         vocabulary = Vocabulary.of(
@@ -62,6 +63,11 @@ class Towers:
             base_stop_ids=_stop_ids(base),
         )
         return cls(pair, instruct, base, vocabulary)
+
+    def base_quant_config(self, load_config: LoadConfig) -> Any:
+        """Raises `UserError` if the method does not suit the base's checkpoint or the device."""
+        with _reading(Checkpoint("base", self.pair.base)):
+            return VllmConfig.get_quantization_config(self.base, load_config)
 
     @property
     def tokenizer(self) -> Any:
@@ -84,7 +90,7 @@ class Towers:
         config = copy(shared)
         config.model_config = model_config
         if name == "base":
-            config.quant_config = VllmConfig.get_quantization_config(self.base, shared.load_config)
+            config.quant_config = self.base_quant_config(shared.load_config)
             # A window here overrides every layer's, so it suits only models with one kind of layer.
             kinds = getattr(self.base.hf_text_config, "layer_types", None) or ()
             config.cache_config = copy(shared.cache_config)
@@ -129,6 +135,11 @@ def _stop_ids(config: ModelConfig) -> list[int]:
     return [ids] if isinstance(ids, int) else ids or []
 
 
-def _first_line(error: Exception) -> str:
-    message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-    return message.removeprefix("Value error, ").strip().partition("\n")[0]
+@contextmanager
+def _reading(checkpoint: Checkpoint) -> Iterator[None]:
+    """Turn a library's complaint about a model's files into one line that names the model."""
+    try:
+        yield
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+        raise checkpoint.error(" ".join(message.removeprefix("Value error, ").split())) from None

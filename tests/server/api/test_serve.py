@@ -1,12 +1,15 @@
 """The command's flags and start-up checks, and vLLM's own commands with a pair."""
 
+import errno
 import json
 import os
+import re
+import shutil
+import socket
 import subprocess
 import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from threading import Thread
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -62,7 +65,8 @@ def test_our_flags_join_vllms_and_the_users_overrides(configure, tmp_path):
 @pytest.mark.parametrize(
     ("argv", "env", "message"),
     [
-        (["unknown/family"], {}, "--base"),
+        (["."], {}, "--base"),
+        (["./mistyped"], {}, "no such folder"),
         (["--gamma", "2"], {}, "gamma"),
         (["--min-gamma", "0.7"], {}, "no less than 0.7"),
         (["--alias", 'a={"gama": 0.3}'], {}, "no option gama"),
@@ -85,14 +89,83 @@ def test_a_key_or_the_flag_allows_other_interfaces(configure, argv, env):
     assert configure("--host", "0.0.0.0", *argv, **env)[0].host == "0.0.0.0"
 
 
-def failed_start(instruct, base, **env):
+@pytest.fixture
+def refusal(monkeypatch):
+    """The message with which the command gives up before it has started anything."""
+    monkeypatch.setattr(os, "environ", os.environ | VLLM_ENV)
+    monkeypatch.setattr(serve, "run", lambda args: pytest.fail("vLLM was started."))
+
+    def refusal(*argv):
+        with pytest.raises(UserError) as caught:
+            serve.main(["--port=0", *map(str, argv)])
+        return str(caught.value)
+
+    return refusal
+
+
+@pytest.mark.parametrize("flag", ["--port=99999", "--port=-1", "--data-parallel-rpc-port=65536"])
+def test_a_port_out_of_range_is_named(refusal, flag):
+    assert refusal(flag) == "{} must be 0 to 65535, not {}.".format(*flag.split("="))
+
+
+def test_a_port_in_use_is_named_unless_it_is_not_needed(refusal):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert refusal("--port", port).startswith(f"Port {port} is in use")
+        for flag in "--headless", "--uds=socket":
+            assert "no such folder" in refusal("--port", port, flag, "--base=./absent")
+
+
+def test_any_other_failure_to_bind_names_the_address(refusal, monkeypatch):
+    denied = PermissionError(errno.EACCES, "Permission denied")
+    monkeypatch.setattr(socket.socket, "bind", Mock(side_effect=denied))
+    assert refusal("--port=80") == "Cannot listen on --host 127.0.0.1 --port 80: Permission denied."
+
+
+def test_weights_cut_short_are_named(refusal, tiny_folders, tmp_path):
+    instruct, base = tiny_folders
+    weights = shutil.copytree(base, tmp_path / "short") / "model.safetensors"
+    os.truncate(weights, weights.stat().st_size // 2)
+    cause = f"model {weights.parent}: model.safetensors is cut short"
+    assert f"base {cause}" in refusal(instruct, "--base", weights.parent)
+    assert f"instruct {cause}" in refusal(weights.parent, "--base", base)
+
+
+def start(instruct, base, *flags):
+    command = [*SERVE, instruct, "--base", base, "--port", str(free_port()), *flags]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def failed_start(instruct, base):
     """The message with which the command gives up."""
-    command = [*SERVE, instruct, "--base", base, "--port", str(free_port())]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+    done = start(instruct, base)
     assert done.returncode == 1
     assert "Traceback" not in done.stdout + done.stderr
     assert "EngineCore" not in done.stdout
     return done.stderr.rpartition("conformative serve: ")[2]
+
+
+@pytest.mark.extended
+def test_a_context_beyond_memory_is_refused_with_the_length_that_fits(tiny_folders):
+    scarce = "--kv-cache-memory-bytes=200000"
+    done = start(*tiny_folders, scarce, "--max-model-len=512")
+    *_, cause, verdict = (line for line in done.stderr.splitlines() if line.strip())
+    assert (done.returncode, verdict[:44]) == (1, "conformative serve: The engine did not start")
+    limit = int(re.findall(r"estimated maximum model length is (\d+)", cause)[0])
+
+    with Server(tiny_folders[0], "--base", tiny_folders[1], scarce) as server:
+        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == limit
+        for length, status in (limit - 1, 200), (limit, 400):
+            body = {"prompt": [100] * length, "max_tokens": 1}
+            assert server.http.post("/v1/completions", json=body).status_code == status
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_the_pair_check_names_a_base_with_a_damaged_file(tiny_folders, tmp_path, name):
+    base = shutil.copytree(tiny_folders[1], tmp_path / "damaged")
+    os.truncate(base / name, 100)
+    with pytest.raises(UserError, match=r"^Cannot load the base model \S*damaged: .+$"):
+        check_pair(tiny_folders[0], PairConfig(base=str(base)))
 
 
 def test_the_pair_check_names_a_missing_base(tiny_folders, tmp_path):
@@ -108,8 +181,7 @@ def test_a_missing_base_stops_the_start_with_one_message(tiny_folders, tmp_path)
 
 @pytest.mark.extended
 def test_a_base_with_another_vocabulary_stops_the_start(tiny_folders, tmp_path):
-    for file in Path(tiny_folders[1]).glob("*.json"):
-        (tmp_path / file.name).write_text(file.read_text())
+    shutil.copytree(tiny_folders[1], tmp_path, dirs_exist_ok=True)
     tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
     vocab = tokenizer["model"]["vocab"]
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
@@ -129,26 +201,6 @@ def test_min_gamma_bounds_every_route(tiny_folders):
                 assert reply.status_code == 400, (path, fields)
                 assert "this server" in reply.json()["error"]["message"]
             assert server.http.post(path, json=body | {"model": "pair:diverse"}).status_code == 404
-
-
-class GatedHub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "GatedRepo")
-        self.end_headers()
-
-    do_HEAD = do_GET
-
-
-@pytest.mark.extended
-def test_a_gated_base_stops_the_start(tiny_folders):
-    with ThreadingHTTPServer(("127.0.0.1", 0), GatedHub) as hub:
-        Thread(target=hub.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{hub.server_port}"
-        message = failed_start(tiny_folders[0], "org/gated", HF_ENDPOINT=endpoint)
-        hub.shutdown()
-    assert message.startswith("Cannot load the base model org/gated")
-    assert "HF_TOKEN" in message
 
 
 def vllm_serve(instruct, *flags, env=FORK):

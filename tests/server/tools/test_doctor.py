@@ -1,14 +1,13 @@
-import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from conformative import UserError
 from conformative_server import diagnosis
+from conformative_server.checkpoint import Checkpoint
 from conformative_server.commands.doctor import main
 from conformative_server.sizing import GIB, Shape
 from tests.server.tiny import INSTRUCT, tiny_pair
@@ -55,7 +54,7 @@ def test_every_independent_fault_is_reported_at_once(llama, tmp_path, capsys):
     failed = dict.fromkeys(["devices", "instruct", "base"], "FAIL")
     assert verdicts(output) == {"versions": "ok", **failed}
     assert "auto, cpu or gpu" in output
-    assert "lacks some or all of its weights" in output
+    assert "its weights are missing" in output
     assert "HF_TOKEN" in output
 
 
@@ -73,28 +72,14 @@ def test_a_driver_whose_gpus_torch_cannot_use_is_a_warning(monkeypatch):
         diagnosis.check_devices()
 
 
-def test_one_missing_shard_is_noticed(llama, tmp_path):
-    folder = tmp_path / "llama3"
-    index = {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    (folder / "1.safetensors").touch()
-    with pytest.raises(UserError, match="lacks"):
-        diagnosis.check_weights(llama, None)
-    (folder / "2.safetensors").touch()
-    assert "on disk" in diagnosis.check_weights(llama, None)
-
-
-def test_weights_still_to_fetch_need_disk_and_a_network(llama, monkeypatch):
-    monkeypatch.setattr(diagnosis, "_has_weights", lambda folder: False)
-    model = replace(llama, name=INSTRUCT)
+def test_weights_still_to_fetch_need_disk(monkeypatch):
+    monkeypatch.setattr(Checkpoint, "check_weights", lambda self: False)
+    checkpoint = Checkpoint("instruct", INSTRUCT)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=20 * GIB))
-    assert "downloads about 15.0 GiB" in diagnosis.check_weights(model, None)
+    assert "downloads about 15.0 GiB" in diagnosis.check_weights(checkpoint, 15 * GIB)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10 * GIB))
     with pytest.raises(UserError, match="HF_HOME"):
-        diagnosis.check_weights(model, None)
-    monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: True)
-    with pytest.raises(UserError, match=f"hf download {INSTRUCT}"):
-        diagnosis.check_weights(model, None)
+        diagnosis.check_weights(checkpoint, 15 * GIB)
 
 
 def test_too_little_memory_is_a_failure(llama, monkeypatch):
@@ -111,7 +96,9 @@ def test_gpus_get_the_flags_that_make_the_pair_fit(llama, monkeypatch):
 
     os.environ["CONFORMATIVE_DEVICE"] = "gpu"
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda gpu: (24 * GIB, 24 * GIB))
-    assert check(2, GIB).endswith("--tensor-parallel-size 2 --max-model-len 33792 or less")
+    _, flags, context = check(2, GIB).split("; ")
+    assert flags == "serve with --tensor-parallel-size 2"
+    assert context == "the context will be cut to about 34,000 tokens to fit"
     with pytest.raises(UserError, match="no room"):
         check(1, GIB)
     with pytest.raises(diagnosis.Caution, match="--shm-size"):
