@@ -11,7 +11,6 @@ from transformers import LlamaTokenizer
 
 from tests.server.tiny import write_model
 
-MISTRAL_CONTROL_IDS = tuple(range(771))
 MISTRAL_SETTINGS = {
     "dim": "hidden_size",
     "hidden_dim": "intermediate_size",
