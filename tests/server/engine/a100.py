@@ -1,4 +1,4 @@
-"""Builds models as vLLM does on an A100, with a stand-in for the driver and no weights.
+"""Builds models as vLLM does on an A100, with a stand-in for the driver, on the meta device.
 
 vLLM picks its platform once in a process, so `build_all` runs this file in a child.
 """
@@ -56,14 +56,19 @@ def stand_in():
 
 def build(arguments):
     from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model_loader
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.tokenizers import cached_tokenizer_from_config
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    config = EngineArgs(**arguments, load_format="dummy").create_engine_config()
+    config = EngineArgs(**{"load_format": "dummy"} | arguments).create_engine_config()
     config.device_config.device = torch.device("meta")
     with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
         model = initialize_model(config)
+    if config.load_config.load_format != "dummy":  # Names and shapes are checked; nothing is kept.
+        with set_current_vllm_config(config):
+            get_model_loader(config.load_config).load_weights(model, config.model_config)
     is_pair = "hf_overrides" in arguments
     towers = {"instruct": model.instruct, "base": model.base} if is_pair else {"alone": model}
     paths = {module: path for path, module in model.named_modules()}

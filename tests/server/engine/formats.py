@@ -11,6 +11,8 @@ from transformers import LlamaTokenizer
 
 from tests.server.tiny import write_model
 
+# The smallest that quantised kernels take, with weights small enough to bear their rounding.
+QUANTISABLE = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.05}
 MISTRAL_SETTINGS = {
     "dim": "hidden_size",
     "hidden_dim": "intermediate_size",
@@ -71,15 +73,35 @@ def tiny_mistral(folder, seed):
     return str(folder)
 
 
+def _declare(source, folder, quantization):
+    """Copy a model, and add `quantization` to its configuration."""
+    config = Path(shutil.copytree(source, folder), "config.json")
+    settings = json.loads(config.read_text()) | {"quantization_config": quantization}
+    config.write_text(json.dumps(settings))
+
+
+def as_gptq(source, folder, ignored):
+    """The tensors of a GPTQ copy, all zero. As is usual, only they show which layers it packs."""
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+    _declare(source, folder, gptq)
+    stored = load_file(Path(source, "model.safetensors"))
+    for layer in {name[:-7] for name in stored if name.endswith("_proj.weight")} - set(ignored):
+        outputs, inputs = stored.pop(f"{layer}.weight").shape
+        stored[f"{layer}.qweight"] = torch.zeros(inputs // 8, outputs, dtype=torch.int32)
+        stored[f"{layer}.qzeros"] = torch.zeros(inputs // 128, outputs // 8, dtype=torch.int32)
+        stored[f"{layer}.scales"] = torch.zeros(inputs // 128, outputs, dtype=torch.float16)
+        stored[f"{layer}.g_idx"] = torch.zeros(inputs, dtype=torch.int32)
+    save_file(stored, folder / "model.safetensors")
+    return str(folder)
+
+
 def as_fp8(source, folder, ignored):
     """A copy of the model in `source` with FP8 layers, except those in `ignored`.
 
     The weights in `source` are rounded to the same values, so that an oracle can read them.
     """
     fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": ignored}
-    config = Path(shutil.copytree(source, folder), "config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": fp8}))
-
+    _declare(source, folder, fp8)
     rounded = load_file(Path(source, "model.safetensors"))
     stored = dict(rounded)
     names = [n for n in rounded if n.endswith("_proj.weight") and n[:-7] not in ignored]

@@ -1,5 +1,7 @@
 """What vLLM's CUDA platform builds for a pair. See `a100.py`."""
 
+from itertools import permutations
+
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -8,7 +10,14 @@ from transformers import PreTrainedTokenizerFast
 
 from conformative_server.pair import PairConfig
 from tests.server.engine.a100 import build_all
-from tests.server.engine.formats import add_mistral_format, mistral_tokenizer
+from tests.server.engine.formats import (
+    QUANTISABLE,
+    add_mistral_format,
+    as_fp8,
+    as_gptq,
+    mistral_tokenizer,
+)
+from tests.server.tiny import write_model
 from tests.server.tools.shapes import CONFIGS, write_config
 
 TRANSFORMERS = "TransformersForCausalLM"
@@ -53,6 +62,9 @@ QUANTISED_PAIRS = [
     ("fp8", None),
     (None, "compressed-tensors"),
 ]
+WRITERS = {"gptq": as_gptq, "fp8": as_fp8}
+# With this, vLLM fails unless the files hold every parameter.
+READ = {"load_format": "auto", "model_loader_extra_config": {"enable_weights_track": True}}
 
 
 def pair(instruct, base, **settings):
@@ -83,6 +95,12 @@ def built(tmp_path_factory):
             cases[f"{route} {name}"] = {"model": folder}
         for instruct, base in QUANTISED_PAIRS:
             cases[f"{route} {instruct} {base}"] = pair(models[instruct], models[base])
+
+        family, tiny = CONFIGS[route]["model_type"], QUANTISABLE | {"vocab_size": 64}
+        source = write_model(root / f"{route}-tiny", family, tokenizer, seed=0, stop_id=0, **tiny)
+        files = {n: write(source, root / f"{route}-{n}", [KEPT]) for n, write in WRITERS.items()}
+        for instruct, base in permutations(files):
+            cases[f"{route} {instruct} {base} files"] = pair(files[instruct], files[base]) | READ
     cases["online"] = {"model": models[None], "quantization": "fp8"}
     cases["online base"] = pair(models[None], models[None], base_quantization="fp8")
 
@@ -122,6 +140,16 @@ def test_each_layer_is_quantised_as_if_its_model_were_alone(built, route, instru
         methods = model[tower]["methods"]
         assert methods[KEPT] == "UnquantizedLinearMethod"
         assert (methods[KEPT.replace("1", "0")] == methods[KEPT]) == (quantization is None)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("instruct", "base"), list(permutations(WRITERS)))
+def test_quantised_files_fill_both_towers(built, route, instruct, base):
+    model = built(f"{route} {instruct} {base} files")
+    for tower, quantization in {"instruct": instruct, "base": base}.items():
+        methods = model[tower]["methods"]
+        assert methods[KEPT] == "UnquantizedLinearMethod"
+        assert quantization in methods[KEPT.replace("1", "0")].lower()
 
 
 def test_base_quantization_does_what_quantization_does(built):
