@@ -147,7 +147,7 @@ def failed_start(instruct, base):
 
 @pytest.mark.extended
 def test_a_context_beyond_memory_is_refused_with_the_length_that_fits(tiny_folders):
-    scarce = "--kv-cache-memory-bytes=200000"
+    scarce = "--kv-cache-memory-bytes=200000"  # too little for 512 tokens
     done = start(*tiny_folders, scarce, "--max-model-len=512")
     *_, cause, verdict = (line for line in done.stderr.splitlines() if line.strip())
     assert (done.returncode, verdict[:44]) == (1, "conformative serve: The engine did not start")

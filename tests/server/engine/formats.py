@@ -47,7 +47,7 @@ def add_mistral_format(folder, weights):
     """Write a model's configuration and `weights` again, beside Transformers' files."""
     config = json.loads(Path(folder, "config.json").read_text())
     params = {ours: config[theirs] for ours, theirs in MISTRAL_SETTINGS.items()}
-    head_size = params["dim"] // params["n_heads"]
+    head_size = config.get("head_dim") or params["dim"] // params["n_heads"]
     params |= {"head_dim": head_size, "norm_eps": 1e-5, "rope_theta": 1e6}
     Path(folder, "params.json").write_text(json.dumps(params))
 

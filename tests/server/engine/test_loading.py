@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from tests.server.engine.engines import MIXED, STORY, TOLERANCE, engine, request, worst_error
 from tests.server.engine.formats import QUANTISABLE, as_fp8, tiny_mistral
@@ -51,7 +51,9 @@ def test_the_default_context_is_what_memory_and_both_models_allow(tmp_path):
     with engine(*pair) as llm:
         assert llm.model_config.max_model_len == 400
 
-    scarce = {"kv_cache_memory_bytes": 256 << 10}  # A token takes 1 KiB.
+    shape = AutoConfig.from_pretrained(pair[0])
+    values = shape.num_hidden_layers * shape.num_key_value_heads * shape.head_dim
+    scarce = {"kv_cache_memory_bytes": 256 * values * 16}  # Two towers' keys and values, in float32
     with engine(*pair, **scarce) as llm:
         limit = llm.model_config.max_model_len
         assert 200 < limit <= 256
