@@ -19,6 +19,22 @@ x-server: &server
   restart: unless-stopped
   stop_grace_period: 150s # Running requests get 120 s.
 
+x-evaluate: &evaluate
+  <<: *confined
+  profiles: [evaluate]
+  image: conformative-evaluate:local
+  build: { context: ., target: evaluate }
+  pull_policy: build
+  entrypoint: [conformative, run, "--url=http://server:8000", --wait=3600]
+  command: [demo, "--arms=instruct,conformative", --out=runs/demo]
+  environment: [HF_TOKEN, VLLM_API_KEY]
+  user: "${USER_ID:-1000}:0"
+  working_dir: /project
+  volumes:
+    - .:/project
+    - embedders:/home/vllm/.cache/huggingface
+  init: true
+
 services:
   server:
     <<: *server
@@ -27,6 +43,7 @@ services:
       --${PARALLELISM:-data}-parallel-size=${GPU_COUNT:-1} ${SERVE_FLAGS:-}
     environment:
       - HF_TOKEN
+      - VLLM_ENABLE_CUDA_COMPATIBILITY
       # With BIND set, a missing key arrives as an empty one, which the server refuses.
       - &key VLLM_API_KEY${BIND:+=${VLLM_API_KEY:-}}
     deploy:
@@ -46,20 +63,17 @@ services:
       default: { aliases: [server] }
 
   evaluate:
-    <<: *confined
-    profiles: [evaluate]
-    image: conformative-evaluate:local
-    build: { context: ., target: evaluate }
-    pull_policy: build
-    entrypoint: [conformative, run, "--url=http://server:8000", --wait=3600]
-    command: [demo, "--arms=instruct,conformative", --out=runs/demo]
-    environment: [HF_TOKEN, VLLM_API_KEY]
-    user: "${USER_ID:-1000}:0"
-    working_dir: /project
-    volumes:
-      - .:/project
-      - embedders:/home/vllm/.cache/huggingface
-    init: true
+    <<: *evaluate
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - { driver: nvidia, device_ids: ["${EVALUATE_GPU:-0}"], capabilities: [gpu] }
+
+  # Docker refuses to start a service whose GPU is missing.
+  evaluate-cpu:
+    <<: *evaluate
+    profiles: [evaluate-cpu]
 
   prometheus:
     <<: *confined

@@ -9,6 +9,13 @@ from conformative import UserError
 from conformative_server.compatibility import check_vllm_version
 
 DEVICE_VARIABLE = "CONFORMATIVE_DEVICE"
+COMPATIBILITY_VARIABLE = "VLLM_ENABLE_CUDA_COMPATIBILITY"
+DRIVER_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+PRINT_LIBRARY_PATH = "import os, vllm; print(os.environ.get('LD_LIBRARY_PATH', ''))"
+PRINT_GPUS = """
+from torch import cuda
+for i in range(cuda.device_count()): print(cuda.get_device_name(i))
+"""
 # Read as torch loads.
 CPU_RUNTIME = {
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for the KV cache
@@ -46,16 +53,25 @@ def prepare(*, wait_for_kernels: bool = False) -> str:
 
 def visible_gpus() -> list[str]:
     """The names of the GPUs that torch can use. Asked in a child, to leave CUDA untouched here."""
-    if not any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg")):
+    if not any(Path(device).exists() for device in DRIVER_DEVICES):
         return []  # With no driver, importing torch only delays the start.
-    script = (
-        "from torch import cuda\n"
-        "for i in range(cuda.device_count()): print(cuda.get_device_name(i))"
-    )
-    probe = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    if probe.returncode:
-        raise UserError(f"torch cannot list the GPUs: {probe.stderr.strip().splitlines()[-1]}")
-    return probe.stdout.splitlines()
+    env = dict(os.environ)
+    if env.get(COMPATIBILITY_VARIABLE, "0") != "0":
+        # Importing vLLM puts CUDA's compatibility libraries on the path. The linker reads that as
+        # a process starts, so it takes a second one to see the GPUs as vLLM's engine will.
+        env["LD_LIBRARY_PATH"] = _output_of(PRINT_LIBRARY_PATH, env)[-1]
+    return _output_of(PRINT_GPUS, env)
+
+
+def _output_of(script: str, env: dict[str, str]) -> list[str]:
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=env)
+    if child.returncode:
+        cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
+        raise UserError(
+            f"torch cannot list the GPUs: {cause}\nIf the driver is older than torch's CUDA, a "
+            f"data-centre GPU can use CUDA's compatibility libraries: {COMPATIBILITY_VARIABLE}=1."
+        )
+    return child.stdout.splitlines()
 
 
 def _compile_cpu_kernels(wait: bool) -> None:

@@ -42,6 +42,19 @@ def test_prometheus_and_the_evaluation_get_the_key_too():
     assert container(config["services"]["evaluate"])[1]["VLLM_API_KEY"] == "abc"
 
 
+def test_the_evaluation_has_a_gpu_and_a_twin_that_needs_none():
+    services = compose("EVALUATE_GPU=2")["services"]
+    on_gpu, on_cpu = services["evaluate"], services["evaluate-cpu"]
+    [device] = on_gpu.pop("deploy")["resources"]["reservations"]["devices"]
+    assert (device["device_ids"], device["capabilities"]) == (["2"], ["gpu"])
+    assert on_gpu | {"profiles": []} == on_cpu | {"profiles": []}
+
+
+def test_the_server_can_be_told_to_use_cudas_compatibility_libraries():
+    _, env = container(compose("VLLM_ENABLE_CUDA_COMPATIBILITY=1")["services"]["server"])
+    assert env["VLLM_ENABLE_CUDA_COMPATIBILITY"] == "1"
+
+
 def test_settings_reach_the_command():
     settings = "INSTRUCT=a\nBASE=b\nGPU_COUNT=3\nPARALLELISM=pipeline\n"
     server = compose(settings + r'''SERVE_FLAGS="--alias 'x={\"gamma\": 0}'"''')["services"][
@@ -54,7 +67,7 @@ def test_settings_reach_the_command():
 
 def test_the_example_names_every_setting_and_changes_none():
     text = (ROOT / "compose.yaml").read_text()
-    used = {*re.findall(r"\$\{(\w+)", text), "HF_TOKEN"}
+    used = {*re.findall(r"\$\{(\w+)", text), "HF_TOKEN", "VLLM_ENABLE_CUDA_COMPATIBILITY"}
     assert set(re.findall(r"^#(\w+)=", EXAMPLE, re.MULTILINE)) == used
     assert compose(EXAMPLE) == compose()
 
