@@ -2,13 +2,14 @@
 
 import os
 from argparse import Namespace
+from hashlib import sha256
 from ipaddress import ip_address
+from secrets import compare_digest
 
 from starlette.datastructures import URL, Headers
 from starlette.responses import Response
 from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Receive, Scope, Send
-from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
 from conformative import UserError
 from conformative_server.api.errors import refusal
@@ -41,8 +42,7 @@ class Access:
 
     def __init__(self, app: ASGIApp, args: Namespace) -> None:
         self.app, self.origins = app, args.allowed_origins
-        keys = api_keys(args)
-        self.has_key = AuthenticationMiddleware(app, keys).verify_token if keys else None
+        self.digests = [_digest(key) for key in api_keys(args)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refused = None if scope["type"] == "lifespan" else self._refusal(scope)
@@ -52,12 +52,18 @@ class Access:
         path, headers = get_route_path(scope), Headers(scope=scope)
         if path in PROBES or path in PAGES or path.startswith(ASSETS):
             return None
-        if self.has_key:
-            if not self.has_key(headers):
+        if self.digests:
+            if not self._has_key(headers):
                 return refusal(401, "Send the server's API key as `Authorization: Bearer KEY`.")
         elif "origin" in headers and not self._trusts(headers["origin"], URL(scope=scope)):
             return refusal(403, "Pages of this origin need an API key or --allowed-origins.")
         return None
+
+    def _has_key(self, headers: Headers) -> bool:
+        """OpenAI's clients send it as a bearer token, and Anthropic's in a header of its own."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        return any(compare_digest(_digest(key), known) for key in offered for known in self.digests)
 
     def _trusts(self, origin: str, url: URL) -> bool:
         """Any site can point its own name at this machine, so a name proves no common origin."""
@@ -65,6 +71,11 @@ class Access:
             return True
         host = url.hostname or ""
         return origin.partition("://")[2] == url.netloc and (host == "localhost" or _is_ip(host))
+
+
+def _digest(key: str) -> bytes:
+    """Digests have one length, so the time that comparing takes tells nothing about a key."""
+    return sha256(key.encode()).digest()
 
 
 def _is_ip(host: str) -> bool:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import Depends, FastAPI
 from fastapi.routing import APIRoute
 from prometheus_fastapi_instrumentator.middleware import PrometheusInstrumentatorMiddleware
 from starlette.exceptions import HTTPException
@@ -15,7 +15,14 @@ from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddlew
 
 from conformative_server.api import lifecycle, limits
 from conformative_server.api.access import Access
-from conformative_server.api.errors import RetryAfter, hide_client_errors, refuse_if_malformed
+from conformative_server.api.errors import (
+    NameParam,
+    RetryAfter,
+    hide_client_errors,
+    refuse_if_malformed,
+)
+from conformative_server.api.fields import sent_body
+from conformative_server.api.health import Heartbeat
 from conformative_server.options import Options
 
 # These would read the truncated mixture as if it were one model's scores, drop a request's
@@ -39,14 +46,18 @@ REQUEST_SCHEMAS = (
 
 def extend(app: FastAPI) -> None:
     limits.bound_queue(app.state.vllm_config)
-    lifecycle.watch(app)
+    heartbeat = Heartbeat(app.state.engine_client)
+    lifecycle.watch(app, heartbeat)
     _document_options(app)
-    _keep_invoked_model(app)
+    _keep_invoked_body(app)
     hide_client_errors()
 
-    app.router.routes[:] = [r for r in app.routes if getattr(r, "path", None) not in WITHDRAWN]
+    for path in WITHDRAWN:
+        _remove_route(app, path)
     app.mount("/playground", StaticFiles(directory=Path(__file__).parent / "playground", html=True))
     app.add_route("/", lambda request: RedirectResponse("playground/"), include_in_schema=False)
+    # Reached only with vLLM's offline docs, which leave ReDoc out because it loads from elsewhere.
+    app.add_api_route("/redoc", lambda: RedirectResponse("docs"), include_in_schema=False)
 
     app.exception_handler(HTTPException)(http_exception_handler)
     for crash in AttributeError, LookupError, RecursionError:
@@ -56,8 +67,9 @@ def extend(app: FastAPI) -> None:
     app.user_middleware = [
         *(m for m in app.user_middleware if m.cls is not AuthenticationMiddleware),
         Middleware(RetryAfter),
+        Middleware(NameParam),
         Middleware(Access, args=app.state.args),
-        Middleware(lifecycle.Draining),
+        Middleware(lifecycle.Availability, heartbeat=heartbeat),
         Middleware(limits.BodyLimit),
     ]
     _rebuild_middleware(app)
@@ -74,17 +86,20 @@ def _rebuild_middleware(app: FastAPI) -> None:
     app.middleware_stack = app.build_middleware_stack()
 
 
-def _keep_invoked_model(app: FastAPI) -> None:
-    """/invocations overwrites `model` with a header of SageMaker's, even if none was sent."""
+def _keep_invoked_body(app: FastAPI) -> None:
+    """/invocations overwrites `model`, and tries each request type in turn on the same body."""
+    route = _remove_route(app, "/invocations")
+    app.post(route.path, dependencies=[*route.dependencies, Depends(sent_body)])(route.endpoint)
 
-    async def remember(request: Request) -> None:
-        body = await request.json()
-        if isinstance(body, dict) and body.get("model") is not None:
-            request.state.invoked_model = str(body["model"])
 
-    route = next(r for r in app.routes if isinstance(r, APIRoute) and r.path == "/invocations")
-    app.routes.remove(route)
-    app.post(route.path, dependencies=[*route.dependencies, Depends(remember)])(route.endpoint)
+def _remove_route(app: FastAPI, path: str) -> APIRoute:
+    """Raises if there is none, since vLLM may now serve the same thing at another path."""
+    routes = [r for r in app.routes if isinstance(r, APIRoute) and r.path == path]
+    if not routes:
+        raise LookupError(f"vLLM has no route {path}")
+    for route in routes:
+        app.routes.remove(route)
+    return routes[0]
 
 
 def _document_options(app: FastAPI) -> None:

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import ResolvedRevision
 from vllm.config import ModelConfig
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
 
@@ -30,8 +31,8 @@ def extend(models: Any, names: Mapping[str, Name], towers: Towers) -> None:
     async def list_with_settings() -> Any:
         cards = await list_models()
         for card in cards.data:
-            name = names.get(card.id, Name({}))
-            options = towers.pair.resolve(name.settings).model_dump(exclude_none=True)
+            implied = names.get(card.id, Name()).options({})
+            options = towers.pair.resolve(implied).model_dump(exclude_none=True)
             card.conformative = {**checkpoints, "settings": options}
         return cards
 
@@ -45,4 +46,5 @@ def _commit(config: ModelConfig) -> str | None:
     folder = Path(config.model)
     if folder.parent.name == "snapshots":
         return folder.name
-    return getattr(config.revision, "resolved", config.revision)
+    revision = config.revision
+    return revision.resolved if isinstance(revision, ResolvedRevision) else revision

@@ -1,6 +1,8 @@
 """Refusals in OpenAI's shape, told to the caller and not to the log."""
 
+import json
 import logging
+import re
 from http import HTTPStatus
 from traceback import walk_tb
 
@@ -8,7 +10,10 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm.entrypoints.anthropic.serving import _StreamError
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
+
+from conformative_server.api.fields import sent_fields
 
 RETRY_AFTER_S = {429: 1, 503: 5}
 
@@ -42,12 +47,51 @@ class RetryAfter:
         await self.app(scope, receive, send_with_header)
 
 
+class NameParam:
+    """vLLM often names a bad field only in its message, or as `body.FIELD`."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start: Message | None = None
+
+        async def send_with_param(message: Message) -> None:
+            nonlocal start
+            if message.get("status") == 400 and _is_json(message):
+                start = message  # held back until the body's length is known
+                return
+            if start:
+                message["body"] = _with_param(message["body"], sent_fields(Request(scope)))
+                MutableHeaders(scope=start)["Content-Length"] = str(len(message["body"]))
+                await send(start)
+            await send(message)
+
+        await self.app(scope, receive, send_with_param)
+
+
+def _is_json(start: Message) -> bool:
+    return MutableHeaders(scope=start).get("content-type") == JSONResponse.media_type
+
+
+def _with_param(body: bytes, sent: set[str]) -> bytes:
+    match reply := json.loads(body):
+        case {"error": {"param": str(param)} as error}:
+            error["param"] = param.removeprefix("body.")
+        case {"error": {"param": None, "message": str(message)} as error}:
+            # Within a sentence, a plain word such as "model" need not mean the field.
+            words = re.findall(r"^\w+|\b[a-z]+_\w+", message)
+            error["param"] = next((word for word in words if word in sent), None)
+    return json.dumps(reply).encode()
+
+
 def hide_client_errors() -> None:
     """vLLM logs a traceback for each stream that it refuses, and some quote the request."""
 
     def is_our_fault(record: logging.LogRecord) -> bool:
         error = record.exc_info[1] if record.exc_info else None
-        return not isinstance(error, VLLMClientError | GracefulHTTPError)
+        # The last repeats, for Anthropic's format, an error that has been through here already.
+        return not isinstance(error, VLLMClientError | GracefulHTTPError | _StreamError)
 
     for handler in logging.getLogger("vllm").handlers:
         handler.addFilter(is_our_fault)

@@ -10,27 +10,26 @@ from prometheus_client import Counter
 from starlette.datastructures import State
 from starlette.requests import Request
 from vllm import SamplingParams
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMValidationError
 
-from conformative_server.api import cards, limits, streams
-from conformative_server.api.names import Name, extra_names, refuse_misspellings, requested_options
+from conformative_server.api import cards, fields, limits, messages, streams
+from conformative_server.api.names import Name, extra_names
 from conformative_server.engine.admission import effective_top_p
 from conformative_server.engine.plan import Plan
 from conformative_server.engine.towers import Towers
-from conformative_server.options import OptionError, Options
+from conformative_server.options import OptionError
 
-HANDLERS = {
-    "openai_serving_chat": "create_chat_completion",
-    "openai_serving_chat_batch": "create_batch_chat_completion",
-    "openai_serving_completion": "create_completion",
-    "openai_serving_responses": "create_responses",
-    "anthropic_serving_messages": "create_chat_completion",
-    "cohere_serving_chat_v2": "create_chat_completion",
-}
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p")
-MAX_FIELDS = 256
+# vLLM's requests accept any field, so after a renaming these would be set or tested in vain.
+RELIED_ON = {
+    ChatCompletionRequest: {"vllm_xargs", "use_beam_search", *messages.HONOURED},
+    CompletionRequest: {"vllm_xargs", "use_beam_search"},
+    ResponsesRequest: {"vllm_xargs"},
+}
 
 REQUESTS = Counter(
     "conformative_requests",
@@ -40,12 +39,27 @@ REQUESTS = Counter(
 
 
 def extend(state: State) -> None:
+    """Raises if vLLM lacks anything that we wrap or set: it would serve, and ignore the options."""
+    for schema, relied_on in RELIED_ON.items():
+        if missing := relied_on - schema.model_fields.keys():
+            raise AttributeError(f"vLLM's {schema.__name__} has no field {min(missing)}")
     towers, models = Towers.of(state.engine_client.model_config), state.openai_serving_models
     names = extra_names([path.name for path in models.base_model_paths], towers.pair)
+
+    handlers = [
+        (PairHandler, state.openai_serving_chat, "create_chat_completion"),
+        (BatchHandler, state.openai_serving_chat_batch, "create_batch_chat_completion"),
+        (PairHandler, state.openai_serving_completion, "create_completion"),
+        (ResponsesHandler, state.openai_serving_responses, "create_responses"),
+        (MessagesHandler, state.anthropic_serving_messages, "create_chat_completion"),
+    ]
+    if state.cohere_serving_chat_v2 is not None:  # It is off by default.
+        handlers.append((PairHandler, state.cohere_serving_chat_v2, "create_chat_completion"))
+    for kind, handler, method in handlers:
+        setattr(handler, method, kind(handler, getattr(handler, method), names, towers))
+    messages.keep_settings(state.anthropic_serving_messages)
+    streams.pass_errors_on(state.openai_serving_responses)
     cards.extend(models, names, towers)
-    for attribute, method in HANDLERS.items():
-        if handler := getattr(state, attribute, None):
-            setattr(handler, method, PairHandler(handler, getattr(handler, method), names, towers))
 
 
 class PairHandler:
@@ -59,12 +73,14 @@ class PairHandler:
         towers: Towers,
     ) -> None:
         self.handler, self.create, self.names, self.towers = handler, create, names, towers
+        defaults = handler.default_sampling_params
+        self.defaults = {k: v for k in SAMPLING_FIELDS if (v := defaults.get(k)) is not None}
 
     async def __call__(self, request: Any, raw_request: Request | None = None) -> Any:
-        # The raw body, already parsed, still tells `true` from 1 inside `vllm_xargs`.
-        body = await raw_request.json() if raw_request else dict(request)
-        if raw_request and not request.model:
-            request.model = getattr(raw_request.state, "invoked_model", None)
+        # The raw body still tells `true` from 1 inside `vllm_xargs`.
+        body = await fields.sent_body(raw_request) if raw_request else dict(request)
+        if not request.model and body.get("model") is not None:
+            request.model = str(body["model"])
         cards.requested_name.set(request.model)
         try:
             settings = self._apply_options(request, body)
@@ -72,7 +88,7 @@ class PairHandler:
             limits.check_samples(request, self.handler.engine_client)
             reply = await self.create(request, raw_request)
             if isinstance(reply, AsyncGenerator):
-                reply = await streams.start(reply, settings)
+                reply = await streams.start(self._events(reply), settings)
         except OptionError as error:
             raise VLLMValidationError(str(error), parameter=error.field) from None
         except limits.QUEUE_ERRORS as error:
@@ -85,39 +101,49 @@ class PairHandler:
             reply.conformative = settings
         return reply
 
+    def _read(self, request: Any, body: Mapping[str, Any]) -> set[str]:
+        """Finish what vLLM has read from `body` into `request`, and return the fields left over."""
+        return set(request.model_extra)
+
+    def _events(self, stream: streams.Stream) -> streams.Stream:
+        return stream
+
     def _apply_options(self, request: Any, body: Mapping[str, Any]) -> dict[str, Any]:
         """Put the options where the engine reads them, and return the settings for the reply."""
-        xargs = body.get("vllm_xargs") or {}
-        if not isinstance(xargs, dict):
-            raise OptionError("vllm_xargs", "must be an object")
-        ignored = [k for k, v in request.model_extra.items() if v is not None and not _is_read(k)]
-        if len(body) + len(xargs) > MAX_FIELDS:
-            raise OptionError("body", f"has more than {MAX_FIELDS} fields")
-        unknown = (body.keys() - type(request).model_fields.keys()) | xargs.keys()
-        refuse_misspellings(k for k in sorted(unknown) if not _is_read(k))
-        if getattr(request, "use_beam_search", False):
+        options = self.names.get(request.model, Name()).options(fields.options_in(body))
+        ignored = fields.ignored(body, self._read(request, body))
+        values = dict(request)
+        if values.get("use_beam_search"):
             raise OptionError("use_beam_search", "beam search does not sample, so it cannot mix")
 
-        requested = requested_options(body, self.names.get(request.model, Name({})))
-        request.vllm_xargs = (getattr(request, "vllm_xargs", None) or {}) | requested
+        request.vllm_xargs = (values.get("vllm_xargs") or {}) | options
         settings = self._settings(request)
         if settings["mode"] == "base" and not isinstance(request, CompletionRequest):
             raise OptionError("model", "the base alone serves text completions only")
         return settings | ({"ignored": ignored} if ignored else {})
 
     def _settings(self, request: Any) -> dict[str, Any]:
-        defaults, pair = self.handler.default_sampling_params, self.towers.pair
         given = {k: v for k in SAMPLING_FIELDS if (v := getattr(request, k)) is not None}
-        params = SamplingParams(
-            **{k: defaults[k] for k in SAMPLING_FIELDS if k in defaults} | given,
-            extra_args=request.vllm_xargs,
-        )
-        plan = Plan.of(params, pair)
+        params = SamplingParams(**self.defaults | given, extra_args=request.vllm_xargs)
+        plan = Plan.of(params, self.towers.pair)
         params.top_p = effective_top_p(params, plan.options, self.towers)
         mode = "instruct" if not plan.reads_base else "mixed" if plan.reads_instruct else "base"
         sampling = {k: getattr(params, k) for k in SAMPLING_FIELDS}
         return {"mode": mode, **plan.options.model_dump(exclude_none=True), **sampling}
 
 
-def _is_read(field: str) -> bool:
-    return field in Options.model_fields or field == "vllm_xargs"
+class BatchHandler(PairHandler):
+    def _read(self, request: Any, body: Mapping[str, Any]) -> set[str]:
+        """vLLM makes a chat request of each conversation, which samples by the extra fields too."""
+        passed_on = ChatCompletionRequest.model_fields.keys() & SamplingParams.__struct_fields__
+        return super()._read(request, body) - passed_on
+
+
+class ResponsesHandler(PairHandler):
+    def _events(self, stream: streams.Stream) -> streams.Stream:
+        return streams.with_error_event(stream)
+
+
+class MessagesHandler(PairHandler):
+    def _read(self, request: Any, body: Mapping[str, Any]) -> set[str]:
+        return messages.restore(request, body)

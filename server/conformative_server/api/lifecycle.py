@@ -1,4 +1,4 @@
-"""What the server says when it is ready, and how it behaves when it ends."""
+"""What the server says when it is ready, and how it behaves when it is stuck or ends."""
 
 import json
 import shlex
@@ -11,19 +11,21 @@ from fastapi import FastAPI
 from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from conformative_server.api.access import KEY_VARIABLE, api_keys
+from conformative_server.api.access import KEY_VARIABLE, PROBES, api_keys
 from conformative_server.api.errors import refusal
+from conformative_server.api.health import Heartbeat
 
 engine_died = Event()  # vLLM then ends the server as if it had been asked to
 
 
-def watch(app: FastAPI) -> None:
+def watch(app: FastAPI, heartbeat: Heartbeat) -> None:
     vllm_lifespan, state = app.router.lifespan_context, app.state
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with vllm_lifespan(app):
-            if state.vllm_config.parallel_config._api_process_rank == 0:
+        async with vllm_lifespan(app), heartbeat.beating():
+            # Reading the flag now stops start-up if vLLM no longer sets it.
+            if not state.draining and state.vllm_config.parallel_config._api_process_rank == 0:
                 print(greeting(state.args, state.openai_serving_models.model_name()), flush=True)
             yield
             if state.engine_client.errored and not state.draining:
@@ -47,15 +49,20 @@ def greeting(args: Any, model: str) -> str:
     return f"\nConformative is ready. Open {url}/playground/ or try:\n\n  {' '.join(curl)}\n"
 
 
-class Draining:
+class Availability:
     """After SIGTERM, vLLM stays healthy and answers new requests with 200 and no text."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
+    def __init__(self, app: ASGIApp, heartbeat: Heartbeat) -> None:
+        self.app, self.heartbeat = app, heartbeat
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        draining = scope["type"] == "http" and getattr(scope["app"].state, "draining", False)
-        if draining and get_route_path(scope) != "/metrics":
-            await refusal(503, "The server is shutting down.")(scope, receive, send)
-        else:
-            await self.app(scope, receive, send)
+        problem = self._problem(scope) if scope["type"] == "http" else None
+        await (refusal(503, problem) if problem else self.app)(scope, receive, send)
+
+    def _problem(self, scope: Scope) -> str | None:
+        path = get_route_path(scope)
+        if scope["app"].state.draining and path != "/metrics":
+            return "The server is shutting down."
+        if path in PROBES and self.heartbeat.stalled:
+            return f"The engine has made no progress for {self.heartbeat.limit_s} s."
+        return None

@@ -20,14 +20,21 @@ MIN_QUEUE = 1024
 BATCHES_QUEUED = 8
 QUEUE_ERRORS = QueueOverflowError, MaxQueuedTokensError
 
-_encode = msgspec.msgpack.Encoder(enc_hook=lambda v: getattr(v, "__dict__", None)).encode
+_encode = msgspec.msgpack.Encoder(
+    enc_hook=lambda v: dict(v) if isinstance(v, BaseModel) else None
+).encode
+
+
+def setting(variable: str, default: int) -> int:
+    """A limit from the environment. Raises `UserError`."""
+    value = os.environ.get(variable) or str(default)
+    if not value.isdecimal() or not int(value):
+        raise UserError(f"{variable} must be a whole number above 0, not {value!r}.")
+    return int(value)
 
 
 def max_body_mb() -> int:
-    value = os.environ.get(BODY_VARIABLE) or str(DEFAULT_BODY_MB)
-    if not value.isdecimal() or not int(value):
-        raise UserError(f"{BODY_VARIABLE} must be a whole number above 0, not {value!r}.")
-    return int(value)
+    return setting(BODY_VARIABLE, DEFAULT_BODY_MB)
 
 
 def bound_queue(vllm_config: Any) -> None:

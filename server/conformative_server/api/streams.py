@@ -4,14 +4,22 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
+from functools import wraps
+from http import HTTPStatus
+from typing import Any, NoReturn
 
-from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from openai.types.responses import ResponseErrorEvent
+from vllm.entrypoints.anthropic.protocol import translate_error_type
+from vllm.entrypoints.serve.engine.protocol import ErrorInfo, ErrorResponse
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.exceptions import VLLMError
 
 # A refusal comes at once. A request that is still silent after this is waiting in the queue.
 PATIENCE_S = 1.0
 # The Responses API sends these before it asks the engine.
 _PREAMBLE = ("response.created", "response.in_progress")
+# Anthropic's events give a kind of error and no status. A kind's lowest status stands for it.
+_STATUSES = {translate_error_type(s): s.value for s in reversed(HTTPStatus) if s >= 400}
 
 Stream = AsyncGenerator[Any, None]  # of server-sent events, or of the Responses API's objects
 
@@ -25,11 +33,40 @@ async def start(stream: Stream, settings: dict[str, Any]) -> Stream | ErrorRespo
         opening.cancel()
         raise
     if opening.done():
-        for event in opening.result():
-            if isinstance(event, str) and event.startswith('data: {"error"'):
-                await stream.aclose()
-                return ErrorResponse.model_validate_json(event.removeprefix("data: "))
+        for error in filter(None, map(_error_in, opening.result())):
+            await stream.aclose()
+            return ErrorResponse(error=error)
     return _resume(opening, stream, settings)
+
+
+def pass_errors_on(responses_handler: Any) -> None:
+    """vLLM would make an event of a server error, and crash when its own schema refuses that.
+
+    Guarded by test_scores_that_are_not_numbers_get_500.
+    """
+
+    @wraps(responses_handler._convert_generation_error_to_streaming_response)
+    def pass_on(error: VLLMError) -> NoReturn:
+        raise error
+
+    responses_handler._convert_generation_error_to_streaming_response = pass_on
+
+
+async def with_error_event(stream: Stream) -> Stream:
+    """For the Responses API, where vLLM drops the connection when the engine fails a request."""
+    count = 0
+    async with aclosing(stream):
+        try:
+            async for event in stream:
+                yield event
+                count += 1
+        except VLLMError as raised:
+            error = create_error_response(raised).error
+            fields = {"code": error.type, "message": error.message, "param": error.param}
+            # OpenAI's client raises only for an event that has `error`.
+            yield ResponseErrorEvent.model_validate(
+                {"type": "error", "sequence_number": count, "error": error, **fields}
+            )
 
 
 async def _opening(stream: Stream) -> list[Any]:
@@ -37,9 +74,18 @@ async def _opening(stream: Stream) -> list[Any]:
     events = []
     async for event in stream:
         events.append(event)
-        if getattr(event, "type", None) not in _PREAMBLE:
+        if isinstance(event, str) or event.type not in _PREAMBLE:
             break
     return events
+
+
+def _error_in(event: Any) -> ErrorInfo | None:
+    if not isinstance(event, str):
+        return event.error if event.type == "error" else None
+    if not event.startswith(('data: {"error"', "event: error")):
+        return None
+    error = json.loads(event.partition("data: ")[2])["error"]
+    return ErrorInfo(**{"code": _STATUSES.get(error["type"])} | error)
 
 
 async def _resume(

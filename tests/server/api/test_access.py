@@ -7,7 +7,7 @@ import pytest
 
 from tests.server.api.pair import KEY, ROUTES
 
-OPEN = {"/health", "/ping", "/", "/docs", "/docs/oauth2-redirect", "/openapi.json"}
+OPEN = {"/health", "/ping", "/", "/docs", "/docs/oauth2-redirect", "/redoc", "/openapi.json"}
 MIB = 2**20
 
 
@@ -16,7 +16,8 @@ def test_every_route_but_probes_and_pages_needs_the_key(server):
     routes = re.findall(r"Route: (\S+), Methods: ([A-Z, ]*[A-Z])", server.log)
     assert {"/invocations", "/tokenize", "/metrics", *OPEN} <= {path for path, _ in routes}
     routes += [("/metrics/", "GET"), ("/metricsx", "GET"), ("/health/", "GET")]
-    for headers in {}, {"Authorization": "Bearer wrong"}, {"Authorization": KEY}:
+    wrong = {"Authorization": "Bearer wrong"}, {"Authorization": KEY}, {"x-api-key": "wrong"}
+    for headers in {}, *wrong:
         with httpx.Client(base_url=server.url, headers=headers, follow_redirects=True) as http:
             for path, methods in routes:
                 for method in methods.split(", "):
@@ -52,7 +53,8 @@ def test_no_prompt_or_key_is_logged(server):
         {"stream": True, "structured_outputs": {"regex": f"({secret}"}},
     ):
         body = {"messages": [{"role": "user", "content": secret}], "max_tokens": 1}
-        server.http.post("/v1/chat/completions", json=body | fields)
+        for path in "/v1/chat/completions", "/v1/messages":
+            server.http.post(path, json={"model": "pair"} | body | fields)
     assert "POST /v1/chat/completions" in server.log
     assert secret not in server.log
     assert KEY not in server.log

@@ -1,13 +1,19 @@
 """A request's options and model name reach the sampler, or are refused by name."""
 
 import json
+import sys
 from functools import cache
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from vllm import SamplingParams
 
+from benchmarks.harness import Server
+from conformative_server.api.names import extra_names
+from conformative_server.engine.plan import Plan
 from conformative_server.options import DIVERSE, Options
+from conformative_server.pair import PairConfig
 from tests.server.api.pair import CREATIVE, ROUTES, STORY
 from tests.server.tiny import BASE, INSTRUCT
 
@@ -22,8 +28,8 @@ def next_logits(name):
         return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids).logits[0, -1]
 
 
-def expected_logprobs(gamma, temperature=1.0, top_p=0.95, bias=None, judge=INSTRUCT):
-    own, base = next_logits(judge).double(), next_logits(BASE).double()
+def expected_logprobs(gamma, temperature=1.0, top_p=0.95, bias=None):
+    own, base = next_logits(INSTRUCT).double(), next_logits(BASE).double()
     processed = own.clone()
     for token, shift in (bias or {}).items():
         processed[int(token)] += shift
@@ -44,9 +50,8 @@ BIAS = {"504": 3.0, "6403": -2.0}
         ({"vllm_xargs": {"gamma": 0.8}}, {"gamma": 0.8}),
         ({"model": "creative"}, {"gamma": CREATIVE["gamma"]}),
         ({"model": "creative", "gamma": 0.7}, {"gamma": 0.7}),
-        ({"model": "pair:instruct"}, {"gamma": 1}),
+        ({"model": "pair:instruct", "truncate": True}, {"gamma": 1}),
         ({"model": "pair:diverse"}, {"gamma": 0.5}),
-        ({"model": "pair:base"}, {"gamma": 1, "judge": BASE}),
         ({"top_p": 1}, {"gamma": 0.5, "top_p": 0.95}),
         ({"truncate": False}, {"gamma": 0.5, "top_p": 2}),
         ({"top_p": 0.8, "temperature": 1.3}, {"gamma": 0.5, "top_p": 0.8, "temperature": 1.3}),
@@ -61,6 +66,45 @@ def test_logprobs_are_those_of_the_distribution_that_was_asked_for(server, field
     oracle = expected_logprobs(**expected)[tokens].clamp(min=-9999)
     assert list(top.values()) == pytest.approx(oracle.tolist(), abs=1e-3)
     assert reply["model"] == fields.get("model", "pair")
+
+
+@pytest.mark.parametrize("fields", [{}, {"top_p": 1}])
+@pytest.mark.parametrize(("name", "checkpoint"), [("instruct", INSTRUCT), ("base", BASE)])
+def test_one_model_alone_has_its_own_logprobs(server, name, checkpoint, fields):
+    body = {"prompt": PROMPT, "max_tokens": 1, "logprobs": 20, "return_tokens_as_token_ids": True}
+    reply = server.http.post("/v1/completions", json=body | fields | {"model": f"pair:{name}"})
+    [top] = reply.json()["choices"][0]["logprobs"]["top_logprobs"]
+    tokens = [int(token.removeprefix("token_id:")) for token in top]
+    own = next_logits(checkpoint).double().log_softmax(-1)[tokens]
+    assert list(top.values()) == pytest.approx(own.tolist(), abs=1e-3)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("name", "checkpoint"), [("instruct", INSTRUCT), ("base", BASE)])
+def test_one_model_alone_draws_the_tokens_that_plain_vllm_draws(server, name, checkpoint):
+    flags = ["--host=127.0.0.1", "--dtype=float32", "--logprobs-mode=processed_logprobs"]
+    flags += ["--max-model-len=512", "--kv-cache-memory-bytes=100000000"]
+    command = sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"
+    body = {"prompt": PROMPT, "max_tokens": 24, "logprobs": 0, "seed": 1}
+    with Server(checkpoint, *flags, command=command) as plain:
+        for fields in {}, {"temperature": 1.5}, {"top_k": 40, "repetition_penalty": 1.2}:
+            ours, theirs = (
+                each.http.post("/v1/completions", json=body | fields | {"model": model}).json()
+                for each, model in ((server, f"pair:{name}"), (plain, checkpoint))
+            )
+            ours, theirs = ours["choices"][0]["logprobs"], theirs["choices"][0]["logprobs"]
+            assert ours["tokens"] == theirs["tokens"]
+            assert ours["token_logprobs"] == pytest.approx(theirs["token_logprobs"], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["pair:instruct", "pair:base"])
+def test_one_model_alone_ignores_the_operators_defaults(name):
+    defaults = {"typical_p": 0.5, "gamma": 0.2, "spread": 1, "group": "all", "base_only": True}
+    pair = PairConfig.parse({"base": BASE, "expose_base": True, "defaults": defaults})
+    options = extra_names(["pair"], pair)[name].options({})
+    plan = Plan.of(SamplingParams(extra_args=options), pair)
+    assert (plan.weight, plan.spread, plan.options.typical_p) == (0, 0, 1)
+    assert plan.reads_base != plan.reads_instruct == (name == "pair:instruct")
 
 
 def test_the_other_routes_sample_as_chat_does(server):

@@ -63,6 +63,7 @@ def test_both_groups_stream_by_keyboard_alone(page, tmp_path):
     with page.expect_request("**/chat/completions"):
         page.get_by_role("slider", name="Gamma").press("ArrowLeft")
     assert [(body["gamma"], body["spread"]) for body in bodies] == [(1, 0), (0.4, 1), (0.35, 1)]
+    assert {body["model"] for body in bodies} == {"pair"}  # so both are truncated alike
     page.keyboard.press("Escape")
     expect(page.locator("#mixed [role=status]")).to_have_text("Stopped")
 

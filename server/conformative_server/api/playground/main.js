@@ -17,7 +17,8 @@ const request = () => ({
   gamma: $("gamma").valueAsNumber,
   spread: $("spread").valueAsNumber,
 });
-const unmixed = () => ({ ...request(), model: `${model}:instruct`, gamma: 1, spread: 0 });
+// Not NAME:instruct, which would also go without the server's default truncation.
+const unmixed = () => ({ ...request(), gamma: 1, spread: 0 });
 
 async function connect() {
   const card = await pairCard(key());
