@@ -6,7 +6,7 @@ export VLLM_NO_USAGE_STATS := 1
 # Without bytecode, every import of vLLM takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve demo test test-all lint lock
+.PHONY: serve demo test test-all test-gpu lint lock
 
 serve: .venv/.server
 	$(BIN)/conformative serve $(ARGS)
@@ -19,6 +19,11 @@ test: .venv/.server .venv/.eval .venv/.dev
 
 test-all: .venv/.server .venv/.eval .venv/.dev
 	$(PYTEST) -m '' $(ARGS)
+
+test-gpu: .venv/.server .venv/.dev
+	CONFORMATIVE_DEVICE=gpu $(PYTEST) --numprocesses 4 $(ARGS) \
+		$(foreach name,modes sampling dead_rows families loading,tests/server/engine/test_$(name).py)
+	$(BIN)/python -m benchmarks.gpu_pair
 
 lint: .venv/.server .venv/.eval .venv/.dev
 	$(BIN)/ruff check

@@ -8,13 +8,14 @@ tests cover those.
 
 import argparse
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 
 import torch
 from torch.utils.benchmark import Timer
 
 from conformative_server import spread
-from conformative_server.mixing import base_shift, mix_
+from conformative_server.mixing import fused_mix_base_, mix_base_
 from conformative_server.sizing import WORD_WIDTH
 from conformative_server.typical import keep_typical
 
@@ -83,11 +84,12 @@ def check(batch, vocab, device):
     keep = torch.ones(batch, NUM_CONTROL, dtype=torch.bool, device=device)
     truncated = instruct.float().masked_fill(~valid, -torch.inf)
 
-    def mix(scores):
-        mix_(scores, base_shift(instruct, base, vocab), 1 - gamma, control_ids, keep)
+    def mix(scores, way=fused_mix_base_):
+        way(scores, instruct, base, vocab, 1 - gamma, control_ids, keep)
         return scores
 
     steer = steering(truncated)
+    mix(truncated.clone())  # compiles
     with no_waiting(device):
         steer()
         mixed, typical = mix(truncated.clone()), keep_typical(truncated, mass)
@@ -96,7 +98,8 @@ def check(batch, vocab, device):
     assert error < TOLERANCE and mixed.isfinite().equal(valid), error
     assert typical_mass_error(truncated, typical.isfinite(), mass) < TOLERANCE
 
-    steps = lambda: mix(mixed), lambda: keep_typical(truncated, mass), steer
+    steps = [partial(mix, mixed, way) for way in (fused_mix_base_, mix_base_)]
+    steps += [partial(keep_typical, truncated, mass), steer]
     times = [Timer("step()", globals={"step": step}).timeit(10).median * 1e3 for step in steps]
     return f"| {batch} | {vocab:,} | {error:.0e} |" + "".join(f" {ms:.3f} |" for ms in times)
 
@@ -108,8 +111,10 @@ def main():
     parser.add_argument("--vocabularies", type=int, nargs="+", default=[32_768, 128_256, 256_000])
     args = parser.parse_args()
     print(torch.cuda.get_device_name() if args.device == "cuda" else "CPU", torch.__version__)
-    print("| Batch | Vocabulary | Largest error | Mix, ms | Typical, ms | Spread, ms |")
-    print("|---" * 6 + "|")
+    print(
+        "| Batch | Vocabulary | Largest error | Mix, ms | Unfused, ms | Typical, ms | Spread, ms |"
+    )
+    print("|---" * 7 + "|")
     for batch, vocab in product(args.batches, args.vocabularies):
         print(check(batch, vocab, args.device), flush=True)
 

@@ -21,5 +21,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: {"api": 0, "engine": 2}.get(item.path.parent.name, 1))
     for item in items:
         group = "api" if item.path.parent.name == "api" else item.path.stem
-        if not item.get_closest_marker("xdist_group"):
+        apart = ON_GPU and "llm" not in item.fixturenames  # It starts an engine of its own.
+        if not (apart or item.get_closest_marker("xdist_group")):
             item.add_marker(pytest.mark.xdist_group(group))

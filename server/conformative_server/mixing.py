@@ -34,6 +34,16 @@ def mix_(
     scores[:, control_ids] = torch.where(keep, control + rise[:, None], scores[:, control_ids])
 
 
+def mix_base_(
+    scores: Tensor, instruct: Tensor, base: Tensor, num_shared: int, *shares: Tensor
+) -> None:
+    mix_(scores, base_shift(instruct, base, num_shared), *shares)
+
+
+# Step by step, torch would go over the scores some twenty times.
+fused_mix_base_ = torch.compile(mix_base_, dynamic=True)
+
+
 def clear_dead_rows_(
     scores: Tensor,  # [num_reqs, vocab] float32 logits
 ) -> Tensor:  # [num_reqs]

@@ -8,7 +8,9 @@ import json
 import math
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,12 +22,16 @@ from conformative_server.vocabulary import Vocabulary
 
 
 class TransformersPair:
-    def __init__(self, instruct: str, base: str, dtype: str, device: str) -> None:
+    def __init__(
+        self,
+        instruct: str,
+        base: str,
+        dtype: str,
+        device: str,
+        load: Callable[..., Any] = AutoModelForCausalLM.from_pretrained,
+    ) -> None:
         self.device = device
-        self.models = [
-            AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
-            for name in (instruct, base)
-        ]
+        self.models = [load(name, dtype=dtype).to(device) for name in (instruct, base)]
         stop_ids, base_stop_ids = (
             torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
             for model in self.models

@@ -19,20 +19,10 @@ from conformative_server.engine.scheduling import NO_TOKEN, NOT_FINITE
 from conformative_server.engine.slots import MIN_MASS, Slots
 from conformative_server.engine.spans import Spans
 from conformative_server.engine.spreader import Spreader
-from conformative_server.mixing import base_shift, clear_dead_rows_, mix_
+from conformative_server.mixing import clear_dead_rows_, fused_mix_base_, mix_base_
 from conformative_server.sizing import CHUNK_SCORES
 from conformative_server.typical import keep_typical
 from conformative_server.vocabulary import Vocabulary
-
-
-def mix_base_(
-    scores: Tensor, instruct: Tensor, base: Tensor, num_shared: int, *shares: Tensor
-) -> None:
-    mix_(scores, base_shift(instruct, base, num_shared), *shares)
-
-
-# Step by step, torch would go over the scores some twenty times.
-fused_mix_base_ = torch.compile(mix_base_, dynamic=True)
 
 
 class PairSampler(Sampler):

@@ -111,4 +111,4 @@ def capture(runner, mode, sizes):
         runner.cudagraph_manager = cudagraph_utils.ModelCudaGraphManager(
             runner.vllm_config, runner.device, config.cudagraph_mode, {1: runner.max_num_reqs}
         )
-        runner.capture_model()
+        runner.capture_model(profile_only=True)  # The CPU worker has no workspace to lock.

@@ -5,10 +5,17 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig, AutoTokenizer
 
-from tests.server.engine.engines import MIXED, STORY, TOLERANCE, engine, request, worst_error
+from tests.server.engine.engines import (
+    MIXED,
+    STORY,
+    TOLERANCE,
+    engine,
+    made_up_pair,
+    request,
+    worst_error,
+)
 from tests.server.engine.formats import QUANTISABLE, as_fp8, tiny_mistral
 from tests.server.oracle import Oracle, model
-from tests.server.tiny import tiny_pair
 
 
 class MistralOracle(Oracle):
@@ -34,7 +41,7 @@ def test_fp8_checkpoints_that_list_their_layers(tmp_path):
 
     if not (current_platform.is_cuda() and current_platform.has_device_capability(89)):
         pytest.skip("needs a GPU that multiplies in FP8")
-    instruct, base = tiny_pair(tmp_path, both=QUANTISABLE)
+    instruct, base = made_up_pair(tmp_path, both=QUANTISABLE)
     pair = (
         as_fp8(instruct, tmp_path / "instruct-fp8", ["lm_head", "model.layers.0.mlp.down_proj"]),
         as_fp8(base, tmp_path / "base-fp8", ["lm_head", "model.layers.1.self_attn.o_proj"]),
@@ -47,7 +54,7 @@ def test_fp8_checkpoints_that_list_their_layers(tmp_path):
 
 
 def test_the_default_context_is_what_memory_and_both_models_allow(tmp_path):
-    pair = tiny_pair(tmp_path, base={"max_position_embeddings": 400})
+    pair = made_up_pair(tmp_path, base={"max_position_embeddings": 400})
     with engine(*pair) as llm:
         assert llm.model_config.max_model_len == 400
 

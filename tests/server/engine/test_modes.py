@@ -62,14 +62,15 @@ def running(pair, mode, **settings):
         yield llm
 
 
-@pytest.mark.parametrize("variant", variants(), scope="class")
-class TestMode:
-    @pytest.fixture(scope="class")
-    def llm(self, pair, variant):
-        mode, dtype, exposed = variant
-        with running(pair, mode, dtype=dtype, expose_base=exposed) as llm:
-            yield llm
+@pytest.fixture(scope="class")
+def llm(pair, variant):
+    mode, dtype, exposed = variant
+    with running(pair, mode, dtype=dtype, expose_base=exposed) as llm:
+        yield llm
 
+
+@pytest.mark.parametrize("variant", [*variants()], scope="class")
+class TestMode:
     @pytest.fixture
     def check(self, llm, pair, variant):
         """Half precision moves the edge of a nucleus too far to compare, so it has none."""
