@@ -1,5 +1,6 @@
 """The method, step by step, on Transformers in float64. It shares no code with the product."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -127,6 +128,7 @@ class Oracle:
                 # Any nucleus between the narrowest and the widest is right.
                 candidates = candidates[candidates.isfinite()].tolist() or [-torch.inf]
                 reported = choice.logprobs[t][token].logprob
+                assert not math.isnan(reported)
                 worst = max(worst, min(candidates) - reported, reported - max(candidates))
         return worst
 

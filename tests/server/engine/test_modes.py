@@ -24,7 +24,7 @@ from tests.server.oracle import Oracle
 
 MODES = {"eager": "NONE", "piecewise": "PIECEWISE", "full": "FULL_AND_PIECEWISE"}
 SIZES = [1, 2, 4, 8, 24]  # A step of more tokens runs without a graph.
-# Transformers itself is off by 0.06 on these models in float16. A stale input is off by over 1.
+# Transformers itself is off by 0.05 on these models in float16. A stale input is off by over 1.
 TOLERANCES = {"float32": TOLERANCE, "float16": 0.15}
 OWN_PROMPTS = [{"base_prompt": "Once"}, {"base_prompt": STORY * 4}, {"base_only": True}]
 
@@ -159,12 +159,13 @@ class TestTheStandIn:
     def test_catches_a_stale_input(self, pair, monkeypatch, mode):
         from conformative_server.engine.readings import Readings
 
-        def elsewhere(self, num_tokens):
-            return {name: ids.clone() for name, ids in inputs(self, num_tokens).items()}
+        def elsewhere(self, *args):
+            self._ids["base"] = self._ids["base"].clone()
+            write(self, *args)
 
-        inputs = Readings.inputs
+        write = Readings.write
         with running(pair, mode) as llm:
-            monkeypatch.setattr(Readings, "inputs", elsewhere)
+            monkeypatch.setattr(Readings, "write", elsewhere)
             assert worst_error(llm, Oracle(*pair), [{}]) > 1
 
 
