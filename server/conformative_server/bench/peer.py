@@ -28,6 +28,7 @@ class TransformersPair:
         base: str,
         dtype: str,
         device: str,
+        *,
         load: Callable[..., Any] = AutoModelForCausalLM.from_pretrained,
     ) -> None:
         self.device = device
