@@ -1,6 +1,7 @@
 """Finds the module behind a command and imports that one alone, so `--help` is instant."""
 
 import argparse
+import io
 import sys
 from importlib import import_module, metadata
 from typing import NamedTuple
@@ -20,7 +21,7 @@ COMMANDS = {
     "plan": Command("conformative_server.commands.plan", "server", "size a pair for your GPUs"),
     "bench": Command("conformative_server.commands.bench", "server", "measure speed"),
     "generate": Command("conformative_client.commands.generate", None, "sample a prompt file"),
-    "export": Command("conformative_client.commands.export", None, "write a run as CSV or JSONL"),
+    "export": Command("conformative_client.commands.export", None, "write a run as one file"),
     "dataset": Command("conformative_eval.commands.dataset", "eval", "build the paper's corpus"),
     "score": Command("conformative_eval.commands.score", "eval", "measure diversity and quality"),
     "run": Command("conformative_eval.commands.run", "eval", "run a study and write its report"),
@@ -29,6 +30,8 @@ COMMANDS = {
 
 
 def main() -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack a prompt's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="conformative",
         description="Diverse text from instruction-tuned models.",

@@ -44,7 +44,11 @@ class Batch:
         n = self._manifest.n
         total = len(prompts) * n
         with open_logs(self._run, self._manifest) as logs:
-            stored = {(s.prompt_id, s.index) for s in self._run.samples() if s.index < n}
+            held = {(s.prompt_id, s.index) for s in self._run.samples()}
+            stored = {(prompt_id, index) for prompt_id, index in held if index < n}
+            if num_beyond := len(held) - len(stored):
+                self._progress.notify(f"the folder holds {num_beyond} samples more, and keeps them")
+            del held
             self._failed_before = {failure.prompt_id for failure in self._run.failures()}
             jobs = self._jobs(prompts, stored)
             self._progress.start(len(stored), total, self._concurrency)
@@ -124,7 +128,7 @@ def _sample(job: _Job, completion: Completion) -> Sample:
     }
     inputs = {"messages": prompt.messages, "base_prompt": prompt.base_prompt}
     fields |= {name: value for name, value in inputs.items() if value}
-    for name, value in prompt.columns.items():
+    for name, value in prompt.own_columns().items():
         # In any letter case, since that is how tables are read back.
         while name.casefold() in fields or name in fields:
             name = f"input_{name}"

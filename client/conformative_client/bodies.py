@@ -4,12 +4,15 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from conformative import UserError
+from conformative_client.conversations import Turn, transcript
 from conformative_client.prompts import Prompt
+from conformative_client.questions import INPUTS, JOINT, SYSTEMS
 from conformative_client.run import ServedModel
-from conformative_client.settings import Format, Settings
+from conformative_client.settings import OPTIONS, Format, Settings
 from conformative_server.options import Options  # needs pydantic alone
 
 PAPER_TEMPLATES: dict[Format, str] = {
@@ -18,7 +21,7 @@ PAPER_TEMPLATES: dict[Format, str] = {
 }
 
 _PLACEHOLDER = re.compile(r"(\s*)\{(\w[\w -]*)\}")
-_SEED_RANGE = 2**31  # what every server, JavaScript and a spreadsheet all hold exactly
+SEED_RANGE = 2**31  # what every server, JavaScript and a spreadsheet all hold exactly
 _HAVE_OPTIONS = {"model", "gamma", "temperature", "top_p", "max_tokens", "seed"}
 _FIXED = {"n": 1, "stream": False, "echo": False, "prompt": None, "messages": None}
 # Another server would ignore these without a word, and so return ordinary samples.
@@ -30,6 +33,8 @@ def check_settings(settings: Settings) -> None:
     for name, value in _with_xargs(extra).items():
         if name in _HAVE_OPTIONS and value is not None:
             raise UserError(f'extra body: set "{name}" with --{name.replace("_", "-")} instead.')
+        if name in OPTIONS and getattr(settings, name) is not None:
+            raise UserError(f'"{name}" is set twice. Take it out of the extra body.')
     if problem := _fixed_field_problem(extra):
         raise UserError(f"extra body: {problem}")
     if settings.template != "paper" and not _PLACEHOLDER.search(settings.template):
@@ -42,7 +47,7 @@ def check_prompt(prompt: Prompt, settings: Settings) -> None:
     _, body = build_request(prompt, settings)
     try:
         json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise prompt.error(f"its request cannot be sent as JSON ({error}).") from None
 
 
@@ -57,6 +62,7 @@ def build_request(prompt: Prompt, settings: Settings) -> tuple[str, dict[str, An
     if problem := _fixed_field_problem(prompt.body):
         raise prompt.error(problem)
     format_ = prompt.format or settings.format
+    prompt = _less_placed_system(prompt, settings.template)
     body = {
         "model": settings.model,
         "gamma": settings.gamma,
@@ -64,12 +70,12 @@ def build_request(prompt: Prompt, settings: Settings) -> tuple[str, dict[str, An
         "top_p": settings.top_p,
         "max_tokens": settings.max_tokens,
         "seed": _first_seed(prompt, prompt.body.get("seed", settings.seed)),
-        **settings.extra_body,
+        **settings.options,
         **{name: value for name, value in prompt.body.items() if name != "seed"},
         **(_chat(prompt, settings) if format_ == "chat" else _completion(prompt, settings)),
     }
-    if prompt.base_prompt:
-        body["base_prompt"] = _base_prompt(prompt)
+    if base_prompt := prompt.base_prompt or settings.base_prompt:
+        body["base_prompt"] = _with_incipit(base_prompt, prompt.incipit)
     if body.get("max_completion_tokens") is not None:
         del body["max_tokens"]  # OpenAI refuses the two together
     path = "chat/completions" if format_ == "chat" else "completions"
@@ -97,17 +103,51 @@ def grouped(body: dict[str, Any], prompt: Prompt, model: ServedModel, batch: str
     options = model.settings | _with_xargs(body)
     if not options.get("spread") or options.get("group"):
         return body
-    return body | {"group": f"{batch}/{hashlib.sha256(prompt.prompt.encode()).hexdigest()}"}
+    asked = transcript(prompt.prompt, prompt.messages)
+    return body | {"group": f"{batch}/{hashlib.sha256(asked.encode()).hexdigest()}"}
+
+
+def conversation(prompt: Prompt, settings: Settings) -> list[Turn]:
+    """The turns that a reply answers. A completion's prompt, less the incipit, is the user's."""
+    prompt = _less_placed_system(prompt, settings.template)
+    if not prompt.messages and (prompt.format or settings.format) == "completion":
+        text = _completion(replace(prompt, incipit=""), settings)["prompt"]
+        return [{"role": "user", "content": text}]
+    template = PAPER_TEMPLATES["chat"] if settings.template == "paper" else settings.template
+    if "{incipit}" in template:
+        raise UserError("in a chat the incipit opens the reply. Take it out of the template.")
+    question = {"role": "user", "content": prompt.prompt}
+    messages = prompt.messages or [question]
+    if template != "{prompt}":
+        if messages[-1] != question:
+            raise prompt.error("a template fills only a plain last question. Leave it out.")
+        messages = [*messages[:-1], question | {"content": _fill(template, prompt)}]
+    if settings.system is not None and messages[0]["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": settings.system}, *messages]
+    return messages
 
 
 def sample_seed(first_seed: int, index: int) -> int:
     """Counting on from the first, where hashing might collide, keeps a prompt's seeds distinct."""
-    return (first_seed + index) % _SEED_RANGE
+    return (first_seed + index) % SEED_RANGE
+
+
+def placed(template: str) -> set[str]:
+    """The names in a template's braces."""
+    return {name.casefold() for _, name in _PLACEHOLDER.findall(template)}
+
+
+def _less_placed_system(prompt: Prompt, template: str) -> Prompt:
+    """A system column that the template places is not sent as a turn too."""
+    turns = prompt.messages or []
+    if turns and turns[0]["role"] == "system" and not placed(template).isdisjoint(SYSTEMS):
+        return replace(prompt, messages=turns[1:] if len(turns) > 2 else None)
+    return prompt
 
 
 def _first_seed(prompt: Prompt, run_seed: Any) -> int:
     key = json.dumps([run_seed, prompt.id, prompt.prompt, prompt.incipit])
-    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:4]) % _SEED_RANGE
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:4]) % SEED_RANGE
 
 
 def _with_xargs(body: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,14 +163,15 @@ def _fixed_field_problem(body: Mapping[str, Any]) -> str | None:
 
 
 def _chat(prompt: Prompt, settings: Settings) -> dict[str, Any]:
-    template = PAPER_TEMPLATES["chat"] if settings.template == "paper" else settings.template
-    if "{incipit}" in template:
-        raise UserError("in a chat the incipit opens the reply. Take it out of the template.")
-    if prompt.messages and template != "{prompt}":
-        raise prompt.error('"messages" are sent as they are. Leave out the template.')
-    messages = prompt.messages or [{"role": "user", "content": _fill(template, prompt)}]
-    if settings.system is not None and messages[0]["role"] not in ("system", "developer"):
-        messages = [{"role": "system", "content": settings.system}, *messages]
+    messages = conversation(prompt, settings)
+    if messages[-1]["role"] == "assistant" and "continue_final_message" not in {
+        **settings.extra_body,
+        **prompt.body,
+    }:
+        raise prompt.error(
+            '"messages" ends with the assistant\'s turn. Remove it to answer again, or give its '
+            "words as the incipit to go on from them."
+        )
     if not prompt.incipit:
         return {"messages": messages}
     # The server renders the template and leaves the turn open. Text rendered here and sent as a
@@ -144,7 +185,7 @@ def _chat(prompt: Prompt, settings: Settings) -> dict[str, Any]:
 
 def _completion(prompt: Prompt, settings: Settings) -> dict[str, Any]:
     if prompt.messages or settings.system is not None:
-        raise prompt.error('"messages" and a system prompt need the chat format.')
+        raise prompt.error("a conversation or a system prompt needs the chat format.")
     template = PAPER_TEMPLATES["completion"] if settings.template == "paper" else settings.template
     if "{incipit}" not in template:
         template += "\n\n{incipit}"
@@ -153,9 +194,8 @@ def _completion(prompt: Prompt, settings: Settings) -> dict[str, Any]:
     return {"prompt": _fill(template, prompt)}
 
 
-def _base_prompt(prompt: Prompt) -> str:
+def _with_incipit(text: str, incipit: str) -> str:
     """Both models continue the same reply, so the base must read the incipit too."""
-    text, incipit = prompt.base_prompt, prompt.incipit
     if text.endswith(incipit):
         return text
     return text + incipit if text[-1].isspace() or incipit[0].isspace() else f"{text} {incipit}"
@@ -163,8 +203,14 @@ def _base_prompt(prompt: Prompt) -> str:
 
 def _fill(template: str, prompt: Prompt) -> str:
     """Substitute in one pass, so braces in a prompt, and JSON in a template, stay as they are."""
-    values = {name.casefold(): value for name, value in prompt.columns.items()}
-    values |= {"prompt": prompt.prompt, "incipit": prompt.incipit, "id": prompt.id}
+    if template == "{prompt}":
+        return prompt.prompt
+    values = {name.casefold(): value for name, value in prompt.own_columns().items()}
+    text = prompt.prompt
+    for name in reversed(INPUTS):
+        if name in placed(template):  # so that it is not sent twice
+            text = text.removesuffix(f"{JOINT}{values.get(name)}")
+    values |= {"prompt": text, "incipit": prompt.incipit, "id": prompt.id}
 
     def substitute(match: re.Match[str]) -> str:
         space, name = match[1], match[2].casefold()

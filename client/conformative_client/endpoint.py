@@ -1,6 +1,7 @@
 """One attempt at a time against an OpenAI-compatible server."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Callable
@@ -53,7 +54,7 @@ class Endpoint:
         httpx's pool compares every request with every connection at each change, so one client
         with hundreds in flight spends all its time there.
         """
-        timeout = httpx.Timeout(self._server.timeout_s, connect=_PROMPT_REPLY_S)
+        timeout = httpx.Timeout(None, connect=_PROMPT_REPLY_S)
         return httpx.AsyncClient(headers=self._headers, verify=self._tls, timeout=timeout)
 
     async def find_model(self, name: str | None, notify: Callable[[str], None]) -> ServedModel:
@@ -79,24 +80,30 @@ class Endpoint:
             raise Fatal(f'the server came back with something else in place of "{model.id}"')
 
     async def complete(self, client: httpx.AsyncClient, path: str, body: Any) -> Completion:
-        return parse_completion(await self._send(client, "POST", path, json=body))
+        return parse_completion(await self._send(client, "POST", path, body))
 
     async def _models(self, client: httpx.AsyncClient) -> list[ServedModel]:
-        timeout_s = min(_PROMPT_REPLY_S, self._server.timeout_s)
-        response = await self._send(client, "GET", "models", timeout=timeout_s)
+        response = await self._send(client, "GET", "models", timeout_s=_PROMPT_REPLY_S)
         try:
             return _ModelList.model_validate_json(response.content).data
         except ValidationError:
             raise Fatal("/models is not a list of models. Check --url") from None
 
     async def _send(
-        self, client: httpx.AsyncClient, method: str, path: str, **options: Any
+        self,
+        client: httpx.AsyncClient,
+        method: str,
+        path: str,
+        body: Any = None,
+        timeout_s: float = math.inf,
     ) -> httpx.Response:
         if path not in self._urls:
             self._urls[path] = self._base_url.copy_with(path=f"{self._base_url.path}/{path}")
         try:
-            response = await client.request(method, self._urls[path], **options)
-        except httpx.TimeoutException:
+            # httpx's own limits hold for each read, so a server that drips would never meet them.
+            async with asyncio.timeout(min(timeout_s, self._server.timeout_s)):
+                response = await client.request(method, self._urls[path], json=body)
+        except (TimeoutError, httpx.TimeoutException):
             raise Transient("no reply in time") from None
         except httpx.ConnectError as error:
             raise Transient(f"cannot connect ({error})") from None

@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 import httpx
 from pydantic import BaseModel, Field, ValidationError
 
+from conformative_client.endings import Ending, ending_of
+from conformative_client.reasoning import split_reasoning
+from conformative_client.values import parse_json
+
 _MAX_ERROR_CHARS = 400
 
 
@@ -49,6 +53,7 @@ class _Choice(BaseModel):
     text: str | None = None
     message: _Message = _Message()
     finish_reason: str | None = None
+    stop_reason: Any = None  # vLLM's: the stop string, which the text lacks
     logprobs: Any = None
 
 
@@ -74,20 +79,22 @@ def parse_completion(response: httpx.Response) -> Completion:
         raise Transient(f"not a completion: {error_text(response)}", response.status_code) from None
     choice, usage = reply.choices[0], reply.usage or _Usage()
     message, finish_reason = choice.message, choice.finish_reason
+    ending = Ending.BROKEN if finish_reason is None else ending_of(finish_reason)
     # A vLLM server that is shutting down answers 200, with the text so far and "abort".
-    if finish_reason in (None, "abort", "error"):
+    if ending is Ending.BROKEN:
         raise Transient(f"the reply broke off (finish_reason {finish_reason})")
-    if finish_reason == "content_filter" or message.refusal:
+    if ending is Ending.WITHHELD or message.refusal:
         raise Rejected(f"the server withheld the text: {message.refusal or finish_reason}")
     text = message.content if choice.text is None else choice.text
     reasoning = message.reasoning or message.reasoning_content
     if text and not reasoning:
-        text, reasoning = _split_reasoning(text)
-    if not text and not message.tool_calls:
-        if finish_reason == "length":
+        text, reasoning = split_reasoning(text, ending is Ending.CUT_OFF)
+    if not (text or "").strip() and not message.tool_calls:
+        if ending is Ending.CUT_OFF and (reasoning or not text):
             raise Rejected("the tokens ran out before the text began. Raise --max-tokens")
-        # An empty string that took a token is a model ending its turn at once, which is a result.
-        if reasoning or text is None or usage.completion_tokens == 0:
+        # A model that ends its turn at once gives a result, but only if no token is unexplained.
+        most = len(text or "") + (len(stop) if isinstance(stop := choice.stop_reason, str) else 1)
+        if reasoning or text is None or not 0 < (usage.completion_tokens or 0) <= most:
             raise Rejected("the reply has no text")
     extras = {"logprobs": choice.logprobs, "tool_calls": message.tool_calls}
     return Completion(
@@ -104,7 +111,7 @@ def parse_completion(response: httpx.Response) -> Completion:
 def error_text(response: httpx.Response) -> str:
     """The message of an OpenAI-shaped error, or else the body, as one short printable line."""
     try:
-        text = str(response.json()["error"]["message"])
+        text = str(parse_json(response.text)["error"]["message"])
     except (ValueError, LookupError, TypeError):
         text = response.text
     # Some servers quote the key that they were sent.
@@ -123,13 +130,3 @@ def retry_after_s(response: httpx.Response) -> float:
         return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
     except ValueError:
         return 0.0
-
-
-def _split_reasoning(text: str) -> tuple[str, str | None]:
-    """Without a reasoning parser, a server leaves the model's <think> block in the text."""
-    before, closed, after = text.partition("</think>")
-    opened = before.lstrip().startswith("<think>")
-    # Some chat templates open the block themselves, so only its end shows.
-    if opened or (closed and "<think>" not in before):
-        return after.lstrip(), before.strip().removeprefix("<think>").strip()
-    return text, None

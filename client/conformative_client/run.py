@@ -1,16 +1,22 @@
 """A run folder's contents, and how to read them. Reading is safe while a run goes on."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from conformative import UserError
-from conformative_client.settings import Settings, Shard
+from conformative_client.settings import OPTIONS, Settings, Shard
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 MANIFEST, SAMPLES, FAILURES = "manifest.json", "samples.jsonl", "failures.jsonl"
+
+_DIGITS = re.compile(r"\d+")
 
 
 class Sample(BaseModel):
@@ -64,31 +70,37 @@ class Manifest(BaseModel):
     format_version: Literal[1] = 1
     client_version: str
     model: ServedModel
-    settings: Settings  # with the model and gamma that were sent
+    settings: Settings  # with the model, gamma and seed that were used
     input_sha256: str
     num_prompts: int  # in this shard
     shard: Shard
-    n: int  # as last asked for
+    n: int  # as last asked for; an earlier, larger n leaves more samples than this
 
-    def differences(self, other: "Manifest") -> list[str]:
+    def differences(self, other: "Manifest", but: str = "") -> list[str]:
         """Why `other`'s samples would not belong with these, whatever their shards."""
         ours, theirs = self._identity(), other._identity()
         return [
             f"{name} was {_shown(ours, name)}, now {_shown(theirs, name)}"
             for name in ours | theirs
-            if ours.get(name, ...) != theirs.get(name, ...)
+            if name != but and ours.get(name, ...) != theirs.get(name, ...)
         ]
 
     def _identity(self) -> dict[str, Any]:
-        settings, pair = self.settings.model_dump(), dict(self.model.conformative or {})
-        # The server's own gamma has no say, since each request names one. An option that is off
-        # is as good as one that the server lacks.
-        pair |= {name: value for name, value in pair.pop("settings", {}).items() if value}
-        pair["gamma"] = None
-        extra_body = settings.pop("extra_body")
+        settings = self.settings.model_dump(exclude={"extra_body", *OPTIONS})
+        options, pair = self.settings.options, dict(self.model.conformative or {})
+        # An option that is off is as good as one that the server lacks.
+        defaults = {name: value for name, value in pair.pop("settings", {}).items() if value}
+        # Whoever asked for the server's own top-p, it counts only where nothing else truncates.
+        truncate = options.pop("truncate", defaults.pop("truncate", False))
+        # The server has no say in what each request names.
+        pair |= {k: v for k, v in defaults.items() if k != "gamma" and options.get(k) is None}
         return {
             **settings,
-            **{f"the extra body's {name}": value for name, value in extra_body.items()},
+            **{
+                name if name in OPTIONS else f"the extra body's {name}": options[name]
+                for name in options
+            },
+            **({} if self.settings.truncates else {"truncate": bool(truncate)}),
             "the served checkpoint": self.model.root,
             **{f"the server's {name}": value for name, value in pair.items()},
             "the prompts' hash": self.input_sha256[:16],
@@ -100,6 +112,10 @@ class Run:
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
+
+    @property
+    def is_begun(self) -> bool:
+        return (self.path / MANIFEST).exists()
 
     @property
     def manifest(self) -> Manifest:
@@ -119,6 +135,20 @@ class Run:
     def located_samples(self) -> Iterator[tuple[int, Sample]]:
         """`samples`, each with the offset in bytes of its line."""
         return self._lines(SAMPLES, Sample)
+
+    def to_pandas(self) -> "DataFrame":
+        """A row for each sample, with the input's columns, sorted by prompt and index."""
+        from pandas import DataFrame
+
+        samples = sorted(self.samples(), key=lambda s: (id_order(s.prompt_id), s.index))
+        rows = [sample.model_dump() for sample in samples]
+        return DataFrame(rows, columns=None if rows else list(Sample.model_fields))
+
+    def num_missing(self) -> int:
+        """Of the samples last asked for, those that failed or are yet to come."""
+        manifest = self.manifest
+        num_stored = sum(sample.index < manifest.n for sample in self.samples())
+        return manifest.num_prompts * manifest.n - num_stored
 
     def failures(self) -> list[Failure]:
         """The latest failure of each sample that no later run has made good."""
@@ -152,6 +182,12 @@ class IncompleteRun(UserError):
     def __init__(self, message: str, run: Run) -> None:
         super().__init__(message)
         self.run = run
+
+
+def id_order(prompt_id: str) -> str:
+    """Sorts "q9" before "q10"."""
+    padded = _DIGITS.sub(lambda digits: digits[0].zfill(12), prompt_id)
+    return f"{padded}\0{prompt_id}"
 
 
 def _shown(values: dict[str, Any], name: str) -> str:

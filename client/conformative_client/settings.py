@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_serializer
 
 from conformative import UserError
 
@@ -22,7 +22,35 @@ class _Options(BaseModel):
             raise UserError(" ".join(problems)) from None
 
 
-class Settings(_Options):
+class RequestOptions(_Options):
+    """Fields that go into each request as they are. One that is None is left to the server."""
+
+    spread: float | None = Field(default=None, ge=0, le=1)
+    group: str | None = Field(default=None, min_length=1)
+    control_tokens: Literal["keep", "mix"] | None = None
+    base_context: Literal["plain", "same"] | None = None
+    truncate: bool | None = None
+    typical_p: float | None = Field(default=None, gt=0, le=1)
+    mix_before_truncation: bool | None = None
+    mix_reasoning: bool | None = None
+    base_only: bool | None = None
+    base_prompt: str | None = Field(default=None, min_length=1)
+    top_k: int | None = Field(default=None, ge=-1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(default=None, gt=0)
+    stop: list[str] | str | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, dump: Any) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if v is not None or k not in OPTIONS}
+
+
+OPTIONS = tuple(RequestOptions.model_fields)
+
+
+class Settings(RequestOptions):
     """Everything that decides a sample's text. A run cannot resume under other settings."""
 
     model: str | None = None  # by default the server's own
@@ -33,8 +61,21 @@ class Settings(_Options):
     temperature: float = Field(default=1.0, ge=0)
     top_p: float = Field(default=0.95, gt=0, le=1)
     max_tokens: int = Field(default=500, ge=1)
-    seed: int = 0
+    seed: int | None = None  # by default drawn for a new folder, which then keeps it
     extra_body: dict[str, Any] = {}  # other request fields; None leaves a field out
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options that are set, whether as fields or in the extra body."""
+        own = {name: value for name in OPTIONS if (value := getattr(self, name)) is not None}
+        return own | self.extra_body
+
+    @property
+    def truncates(self) -> bool:
+        """Whether some token is ruled out, so that a server adds no top-p of its own."""
+        sent = {"top_p": self.top_p} | self.options
+        cuts_mass = any(sent.get(name) not in (None, 1) for name in ("top_p", "typical_p"))
+        return cuts_mass or any(sent.get(name) not in (None, 0, -1) for name in ("top_k", "min_p"))
 
 
 class Server(_Options):

@@ -81,7 +81,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _adopt(run: Run, manifest: Manifest) -> None:
-    if not (run.path / MANIFEST).exists():
+    if not run.is_begun:
         for name in (SAMPLES, FAILURES):
             if (run.path / name).exists():
                 raise UserError(f"{run.path}: has {name} but no {MANIFEST}. Use another folder.")

@@ -1,6 +1,6 @@
 """Diversity and quality of generated text, and the studies that compare ways of decoding.
 
-scores = score({"mine": read_texts("runs/a")}, reference=read_texts("corpus.jsonl"))
+scores = score({"mine": Run("runs/a"), "theirs": frame}, reference="corpus.jsonl")
 print(scores.sets["mine"]["vendi_embedding"].value)
 print(vendi_ngram(["See Spot.", "See Spot run."]))
 """
@@ -14,10 +14,11 @@ from conformative_eval.metrics.diversity import (
     vendi_ngram,
 )
 from conformative_eval.models.embedder import Embedder
+from conformative_eval.reading import read_texts
 from conformative_eval.scoring import score
 from conformative_eval.scoring.options import Scoring
 from conformative_eval.scoring.results import Measure, Scores
-from conformative_eval.texts import Text, read_texts
+from conformative_eval.texts import Text
 
 __all__ = [
     "Embedder",

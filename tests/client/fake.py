@@ -22,6 +22,7 @@ WORDS = ["rain", "door", "she", "ran", "the", "old", "ship", "sang", "under", "g
 DISCONNECT = object()  # close the connection without a reply
 CUT_SHORT = object()  # close it in the middle of a reply
 STALL = object()  # never reply
+DRIP = object()  # send a byte now and then, and never finish
 
 
 class Reply(NamedTuple):
@@ -35,9 +36,10 @@ def error(status, message="no luck", retry_after=None):
     return Reply(status, {"error": {"message": message, "code": status}}, headers)
 
 
-def choice(finish_reason="stop", **message):
+def choice(finish_reason="stop", tokens=None, **message):
     """A chat reply with exactly these message fields."""
-    return Reply(200, {"choices": [{"message": message, "finish_reason": finish_reason}]})
+    choices = [{"message": message, "finish_reason": finish_reason}]
+    return Reply(200, {"choices": choices, "usage": {"completion_tokens": tokens}})
 
 
 def story(body, num_words=12):
@@ -61,7 +63,7 @@ class FakeServer:
     """Looks like Conformative, or with `ours=False` like any other server. Runs on a thread.
 
     An answer, from `script` or else `respond(body)`, is a text, a `Reply`, or one of
-    `DISCONNECT`, `CUT_SHORT` and `STALL`. `stop` then `start` is a restart on the same port.
+    `DISCONNECT`, `CUT_SHORT`, `STALL` and `DRIP`. `stop` then `start` restarts it on its port.
     """
 
     def __init__(self, *, ours=True, key=None, port=0, delay_s=0.0, capacity=None, respond=story):
@@ -120,6 +122,12 @@ class FakeServer:
         reply = await self._route(start.split()[1], headers, content)
         if reply is STALL:
             await reader.read()
+        if reply is DRIP:
+            writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 999999\r\n\r\n")
+            while True:
+                writer.write(b" ")
+                await writer.drain()
+                await asyncio.sleep(0.02)
         if reply is CUT_SHORT:
             writer.write(b'HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{"choices": [')
         if not isinstance(reply, Reply):

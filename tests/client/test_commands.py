@@ -1,3 +1,4 @@
+import io
 import os
 import pty
 import re
@@ -10,6 +11,7 @@ import pytest
 
 from conformative.__main__ import main
 from conformative_client import Run
+from conformative_client.settings import OPTIONS
 from tests.client.fake import error, story
 
 
@@ -47,11 +49,48 @@ def test_every_option_reaches_the_request(conformative, fake, tmp_path):
     ]
 
 
+def test_each_request_option_has_a_flag(conformative, fake, tmp_path):
+    (tmp_path / "p.txt").write_text("Rain\n")
+    flags = r"""
+        --spread 0.5 --group g --control-tokens mix --base-context same --no-truncate
+        --typical-p 0.9 --mix-before-truncation --mix-reasoning --no-base-only --base-prompt Once
+        --top-k 4 --min-p 0.1 --presence-penalty 1 --frequency-penalty -1 --repetition-penalty 1.2
+        --stop END --stop \n
+    """
+    assert conformative("generate", "p.txt", "--url", fake.url, "--out", "r", *flags.split()) == 0
+    assert {name: fake.bodies[0][name] for name in OPTIONS} == {
+        "spread": 0.5,
+        "group": "g",
+        "control_tokens": "mix",
+        "base_context": "same",
+        "truncate": False,
+        "typical_p": 0.9,
+        "mix_before_truncation": True,
+        "mix_reasoning": True,
+        "base_only": False,
+        "base_prompt": "Once",
+        "top_k": 4,
+        "min_p": 0.1,
+        "presence_penalty": 1,
+        "frequency_penalty": -1,
+        "repetition_penalty": 1.2,
+        "stop": ["END", "\n"],
+    }
+
+
+def test_output_that_is_not_utf8_gets_escapes(conformative, fake, tmp_path, monkeypatch):
+    (tmp_path / "p.txt").write_text("Rain\n")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert conformative("generate", "p.txt", "--url", fake.url, "--out", "夜") == 0
+    assert sys.stdout.buffer.getvalue() == b"\\u591c/samples.jsonl\n"
+
+
 def test_an_excel_csv_gives_the_samples_of_a_clean_one(conformative, fake, tmp_path):
     (tmp_path / "clean.csv").write_bytes(b'id,prompt\n1,"Rain, again"\n')
     (tmp_path / "excel.csv").write_bytes(b"\xef\xbb\xbfID;Prompt\r\n1;Rain, again\r\n;\r\n")
     for name in ("clean", "excel"):
-        assert conformative("generate", f"{name}.csv", "--url", fake.url, "--out", name) == 0
+        options = ["--url", fake.url, "--out", name, "--seed", "3"]
+        assert conformative("generate", f"{name}.csv", *options) == 0
     assert list(Run("excel").samples()) == list(Run("clean").samples()) != []
 
 
@@ -75,6 +114,7 @@ def test_a_terminal_gets_a_bar_and_nothing_heavy_is_imported(fake, tmp_path):
     (tmp_path / "p.txt").write_text("Rain\n")
     code = (
         "import sys; sys.modules.update(torch=None, numpy=None, vllm=None, transformers=None)\n"
+        "sys.modules.update(pandas=None, pyarrow=None, datasets=None, openpyxl=None)\n"
         "from conformative.__main__ import main; sys.exit(main())"
     )
     screen, terminal = pty.openpty()

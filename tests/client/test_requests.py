@@ -7,8 +7,11 @@ from collections import Counter
 import pytest
 
 from conformative import UserError
-from conformative_client import Prompt, Server, agenerate
+from conformative_client import Prompt, Server, Settings, agenerate
+from conformative_server.options import Options
 from tests.client.fake import FakeServer, Reply, choice, story
+
+ANSWERED = [{"role": "user", "content": "b"}, {"role": "assistant", "content": "c"}]
 
 
 def test_every_sampling_parameter_is_sent(sample, fake):
@@ -33,7 +36,9 @@ def test_a_model_name_keeps_its_own_gamma(sample, fake):
     assert fake.bodies[0]["gamma"] == 1
 
 
-@pytest.mark.parametrize("given", [{"model": "pair:diverse"}, {"extra_body": {"spread": 0.5}}])
+@pytest.mark.parametrize(
+    "given", [{"model": "pair:diverse"}, {"spread": 0.5}, {"extra_body": {"spread": 0.5}}]
+)
 def test_under_spread_a_prompts_samples_are_a_group_of_this_run_alone(
     sample, fake, tmp_path, given
 ):
@@ -41,6 +46,26 @@ def test_under_spread_a_prompts_samples_are_a_group_of_this_run_alone(
     for name in "ab":
         sample(prompts, tmp_path / name, n=2, concurrency=1, **given)
     assert list(Counter(body["group"] for body in fake.bodies).values()) == [4, 2, 4, 2]
+
+
+def test_under_spread_conversations_that_end_alike_are_two_groups(sample, fake):
+    sample([{"system": who, "instruction": "Speak."} for who in ("A crow", "A mole")], spread=1)
+    assert len({body["group"] for body in fake.bodies}) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ["Be kind.", "Rate it.\n\nA pie"]),
+        ({"template": "{input}? {prompt}"}, ["Be kind.", "A pie? Rate it."]),
+        ({"template": "{system} {prompt}"}, ["Be kind. Rate it.\n\nA pie"]),
+        ({"template": "{system} {prompt}", "format": "completion"}, "Be kind. Rate it.\n\nA pie"),
+    ],
+)
+def test_each_part_of_a_task_is_sent_once(sample, fake, options, expected):
+    sample([{"system": "Be kind.", "instruction": "Rate it.", "input": "A pie"}], **options)
+    (body,) = fake.bodies
+    assert (body.get("prompt") or [turn["content"] for turn in body["messages"]]) == expected
 
 
 @pytest.mark.parametrize(("extra", "group"), [({"spread": 0}, None), ({"group": "all"}, "all")])
@@ -112,9 +137,20 @@ def test_seeds_differ_by_run_prompt_and_index_and_by_nothing_else(sample, tmp_pa
         run = sample(["a", "a", "b"], tmp_path / name, n=4, **options)
         return {(s.prompt_id, s.index): s.seed for s in run.samples()}
 
-    first = seeds("first")
-    assert seeds("again", concurrency=1, gamma=1) == first
+    first = seeds("first", seed=0)
+    assert seeds("again", seed=0, concurrency=1, gamma=1) == first
     assert len({*first.values(), *seeds("other", seed=1).values()}) == 24
+
+
+def test_a_second_folder_repeats_no_sample_unless_given_the_firsts_seed(sample, tmp_path):
+    first, second = (sample(out=tmp_path / name, n=20) for name in "ab")
+    again = sample(out=tmp_path / "c", n=20, seed=first.manifest.settings.seed)
+    texts = [{s.text for s in run.samples()} for run in (first, second, again)]
+    assert (len(texts[0] & texts[1]), len(texts[0] & texts[2])) == (0, 20)
+
+
+def test_each_of_the_servers_options_is_a_setting():
+    assert Options.model_fields.keys() <= Settings.model_fields.keys()
 
 
 def test_a_field_left_out_is_neither_sent_nor_recorded(sample, fake):
@@ -131,11 +167,30 @@ def test_a_field_left_out_is_neither_sent_nor_recorded(sample, fake):
         {"content": "Rain.", "reasoning_content": None, "reasoning": "Hmm"},
         {"content": "<think>\nHmm\n</think>\n\nRain."},
         {"content": "Hmm</think>Rain."},
+        {"content": "Hmm\n</think>\n\nRain."},
+        {"content": "<think> Hmm </think> Rain."},
     ],
 )
 def test_reasoning_is_stored_apart(sample, fake, message):
     fake.script = [choice(**message)]
     assert [(s.text, s.reasoning) for s in sample().samples()] == [("Rain.", "Hmm")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The tag </think> ends the thinking.",
+        "Write `</think>` when done.",
+        'It printed "</think>". Then it stopped.',
+        "</think> is a closing tag.",
+        "<think> opens it, and </think> ends it.",
+        "Use it so: <think>\nHmm\n</think>\nRain.",
+        "```\nHmm\n</think>\n```",
+    ],
+)
+def test_a_reply_that_speaks_of_the_tag_is_kept_whole(sample, fake, text):
+    fake.script = [text]
+    assert [(s.text, s.reasoning) for s in sample().samples()] == [(text, None)]
 
 
 def test_a_field_that_the_server_ignores_is_reported_once(sample, fake, capsys):
@@ -162,6 +217,10 @@ def test_a_prompts_samples_go_out_together_and_fill_the_server(sample, fake):
         ("b", {"template": "papre"}, "has no {prompt}"),
         ("b", {"extra_body": {"vllm_xargs": {"gamma": 0}}}, 'set "gamma" with --gamma'),
         ("b", {"extra_body": {"stream": True}}, 'remove "stream"'),
+        ("b", {"top_k": 1, "extra_body": {"top_k": 2}}, '"top_k" is set twice'),
+        ("b", {"spread": 2}, "spread = 2"),
+        (Prompt("b", columns={"photo": b"PNG"}), {}, '"photo" cannot be stored as JSON'),
+        (Prompt("b", messages=ANSWERED), {}, "ends with the assistant's turn"),
         ("b", {"gamma": 1.5}, "gamma = 1.5"),
         ("b", {"n": 0}, "n is 0"),
     ],

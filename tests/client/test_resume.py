@@ -14,7 +14,7 @@ def test_a_larger_n_adds_only_what_is_missing(sample, fake, out, tmp_path):
     grown = sample(["a", "b"], n=5)
     assert (len(fake.bodies), grown.manifest.n) == (10, 5)
     assert (out / "samples.jsonl").read_bytes().startswith(before)
-    at_once = sample(["a", "b"], tmp_path / "at-once", n=5)
+    at_once = sample(["a", "b"], tmp_path / "at-once", n=5, seed=grown.manifest.settings.seed)
     assert sorted(map(repr, grown.samples())) == sorted(map(repr, at_once.samples()))
 
 
@@ -26,6 +26,8 @@ def test_a_larger_n_adds_only_what_is_missing(sample, fake, out, tmp_path):
         ({"extra_body": {"top_k": 5}}, "top_k was unset, now 5"),
         ({"extra_body": {"top_p": None}}, "top_p was unset, now null"),
         ({"prompts": ["a", Prompt("b", incipit="It")]}, "the prompts' hash was"),
+        ({"spread": 0.5}, "spread was unset, now 0.5"),
+        ({"seed": -1}, r"seed was \d+, now -1"),
         ({"shard": Shard(1, 2)}, "shard was 1/1, now 1/2"),
     ],
 )
@@ -71,7 +73,8 @@ def test_a_first_try_that_gave_nothing_does_not_tie_the_folder(sample, fake):
 
 def test_shards_make_up_the_whole_job(sample, tmp_path):
     def lines(name, **options):
-        return [repr(s) for s in sample(list("abcde"), tmp_path / name, n=2, **options).samples()]
+        run = sample(list("abcde"), tmp_path / name, n=2, seed=7, **options)
+        return [repr(s) for s in run.samples()]
 
     parts = [lines(str(number), shard=Shard(number, 3)) for number in (1, 2, 3)]
     assert [len(part) for part in parts] == [4, 4, 2]

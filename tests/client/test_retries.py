@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from conformative import UserError
-from conformative_client import IncompleteRun, Run
+from conformative_client import IncompleteRun, Prompt, Run
 from conformative_client.replies import retry_after_s
-from tests.client.fake import CUT_SHORT, DISCONNECT, STALL, Reply, choice, error, story
+from tests.client.fake import CUT_SHORT, DISCONNECT, DRIP, STALL, Reply, choice, error, story
 
 TRANSIENT = {
     "408": error(408),
@@ -34,8 +34,9 @@ def test_a_passing_fault_is_retried_in_sight(sample, fake, capsys, fault):
     assert "2 retried" in shown
 
 
-def test_a_stalled_request_is_retried(sample, fake):
-    fake.script = [STALL, "Rain."]
+@pytest.mark.parametrize("slow", [STALL, DRIP], ids=["stall", "drip"])
+def test_the_timeout_holds_for_the_whole_reply(sample, fake, slow):
+    fake.script = [slow, "Rain."]
     assert [s.text for s in sample(timeout_s=0.5).samples()] == ["Rain."]
 
 
@@ -78,6 +79,10 @@ def test_a_short_queue_fails_no_sample(sample, fake):
     [
         (error(400, "too long"), "HTTP 400: too long"),
         (choice(content=None), "no text"),
+        (choice(content="", tokens=200), "no text"),
+        (choice(content="\n", tokens=200), "no text"),
+        (choice(content=""), "no text"),
+        (Reply(400, b"[" * 100_000), "HTTP 400: [[["),
         (choice("length", content="<think>Hmm"), "Raise --max-tokens"),
         (choice("content_filter", content="Half"), "withheld"),
     ],
@@ -94,6 +99,11 @@ def test_a_failure_is_no_sample_and_the_next_run_retries_it(sample, fake, out, r
     run = sample(["a", "bad", "c"])
     assert sorted(s.prompt for s in run.samples()) == ["a", "bad", "c"]
     assert (len(fake.bodies), run.failures()) == (4, [])
+
+
+def test_a_model_that_ends_its_turn_at_once_gives_a_sample(sample, fake):
+    fake.script = [choice(content="", tokens=1)]
+    assert [s.text for s in sample([Prompt("a", incipit="The end.")]).samples()] == ["The end."]
 
 
 def test_a_long_stretch_of_failures_stops_one_run_but_not_the_next(sample, fake, out):

@@ -2,6 +2,7 @@ import csv
 import json
 import tarfile
 
+import pandas as pd
 import pytest
 import tiktoken
 
@@ -22,6 +23,7 @@ PAIRS = [
     ("A duel . [ WP ]", "`` Go , '' she said . <newline> <newline> He did n't ."),
     ("[ WP ] A duel .", "A third fine story ."),
 ]
+FRAME = pd.DataFrame(PAIRS, columns=["prompt", "story"])
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,9 @@ def test_detokenise(raw, clean):
 
 def test_only_tags_leave_a_prompt():
     assert clean_prompt("[ WP ] [ TT ] You are [ redacted ] .\n") == "You are [redacted]."
+    for tags in ("[ WP/EU ]", "[wp / cw]", "(WP+XY)", "[WP, EU, TT]", "[XY][ZZ]", "[ WP & NSFW ]"):
+        assert clean_prompt(f"{tags} Pick [ A/B ] .") == "Pick [A/B]."
+    assert clean_prompt("Ask the ( UK/US ) envoy . [ WP/TT ]") == "Ask the (UK/US) envoy."
 
 
 def test_commentary():
@@ -74,13 +79,21 @@ def sources(tmp_path):
     with (tmp_path / "all.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=";").writerows([("Prompt", "Story"), *PAIRS])
     write_jsonl(tmp_path / "all.jsonl", [{"prompt": p, "story": s} for p, s in PAIRS])
+    FRAME.rename(columns={"story": "response"}).to_parquet(tmp_path / "all.parquet")
     (tmp_path / "exclude.txt").write_text("RUDE\ndue\n")
     return tmp_path
 
 
 @pytest.mark.parametrize(
     "source",
-    ["writingPrompts", "writingPrompts/train.wp_target", "all.tar.gz", "all.csv", "all.jsonl"],
+    [
+        "writingPrompts",
+        "writingPrompts/train.wp_target",
+        "all.tar.gz",
+        "all.csv",
+        "all.jsonl",
+        "all.parquet",
+    ],
 )
 def test_every_source_gives_the_same_corpus(sources, source, word_tokenizer, capsys, monkeypatch):
     monkeypatch.chdir(sources)
@@ -109,18 +122,28 @@ def test_every_source_gives_the_same_corpus(sources, source, word_tokenizer, cap
     assert "exclusion 'due'" in printed
 
 
-def test_hub_data_set_is_streamed(sources, monkeypatch):
+def test_hub_data_set_is_streamed(monkeypatch):
     import datasets
 
-    load = datasets.load_dataset
+    def load(name, subset, streaming):
+        assert (name, subset, streaming) == ("someone/stories", None, True)
+        return {"validation": datasets.Dataset.from_pandas(FRAME)}
 
-    def from_disk(name, **options):
-        assert name == "someone/stories" and options["streaming"]
-        return load("json", data_files={"validation": str(sources / "all.jsonl")}, **options)
-
-    monkeypatch.setattr(datasets, "load_dataset", from_disk)
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(datasets, "load_dataset", load)
     assert list(read_pairs("someone/stories", "valid")) == PAIRS
+
+
+def test_a_missing_story_is_counted_and_a_phrase_needs_no_spaces(tmp_path, word_tokenizer, capsys):
+    rows = [("写鬼故事", "a b c"), ("写童话", float("nan")), ("写童话", "d e f")]
+    source = write_jsonl(tmp_path / "s.jsonl", [{"idea": p, "tale": s} for p, s in rows])
+    (tmp_path / "not.txt").write_text("鬼故事\n", "utf-8")
+    flags = "--stories 1 --incipit-tokens 1 --prompt-field idea --text-field tale"
+    flags += f" --exclude {tmp_path}/not.txt"
+    main(
+        [str(source), f"--out={tmp_path}/c.jsonl", f"--tokenizer={word_tokenizer}", *flags.split()]
+    )
+    assert json.loads((tmp_path / "c.jsonl").read_bytes())["story"] == "d e f"
+    assert "1: missing" in capsys.readouterr().out
 
 
 def test_bad_sources_are_named_and_nothing_is_lost(sources, word_tokenizer):

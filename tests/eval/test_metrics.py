@@ -11,6 +11,7 @@ from pytest import approx
 from scipy.spatial.distance import cdist
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics.pairwise import cosine_similarity
+from vendi_score.vendi import score_K
 
 from conformative_eval import (
     Undefined,
@@ -67,11 +68,33 @@ def test_word_ids_are_nltks_tokens():
         assert fast.tolist() == slow, text
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of SciPy's names in vendi-score
 def test_ngram_vendi_agrees_with_scikit_learns_counts():
-    texts = [prose(seed, vocabulary=4, length=4 + seed) for seed in range(15)]
+    texts = [prose(seed, vocabulary=4, length=4 + seed % 15) for seed in range(300)]
     counts = (CountVectorizer(ngram_range=(n, n)).fit_transform(texts) for n in (1, 2, 3, 4))
     kernel = np.mean([cosine_similarity(matrix) for matrix in counts], axis=0)
-    assert vendi_ngram(texts) == approx(vendi(kernel))
+    assert vendi_ngram(texts) == approx(score_K(kernel))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("shape", [(6, 40), (40, 6)])
+def test_embedding_vendi_agrees_with_the_authors_package(shape):
+    vectors = np.random.RandomState(0).randn(*shape) + 1
+    assert vendi_embedding(vectors) == approx(score_K(cosine_similarity(vectors)))
+
+
+@pytest.mark.parametrize(
+    ("stem", "endings"),
+    [
+        ("老师在黑板上写下今天的题目然后转身", "走笑问看"),
+        ("ねこがやねのうえでひるねをしてい", "るたてよ"),
+    ],
+)
+def test_a_script_without_spaces_scores_like_its_characters_with_spaces(stem, endings):
+    texts = [stem + ending for ending in endings]
+    in_letters = [" ".join(f"w{ord(character)}" for character in text) for text in texts]
+    assert vendi_ngram(texts) == approx(vendi_ngram(in_letters))
+    assert vendi_ngram(texts) < 1.4
 
 
 @pytest.mark.parametrize(

@@ -111,12 +111,35 @@ def test_a_spreadsheet_reads_like_jsonl(tmp_path):
         ({"text": "x"}, 'no "prompt" field'),
         ({"prompt": "a", "reply": "x"}, 'no "text" field'),
         ({"prompt": "", "text": "x"}, '"prompt" is empty'),
-        ({"prompt": "a", "text": ["x"]}, '"text" must be text'),
+        ({"prompt": "a", "text": {"x": 1}}, '"text" must be text'),
+        ({"prompt": "a", "response": "x", "Output": "y"}, "both .* --text-field"),
+        ({"instruction": "a", "text": "x", "output": "y"}, "both .* --text-field"),
+        ({"messages": [{"role": "user", "content": "a"}]}, 'no "text" field'),
+        ({"prompt": "a", "outputs": ["x"], "finish_reasons": []}, ".* but 0 finish reasons"),
     ],
 )
 def test_bad_rows_are_named(tmp_path, row, message):
     with pytest.raises(UserError, match=f"t.jsonl:1: {message}"):
         read_texts(write_jsonl(tmp_path / "t.jsonl", [row]))
+
+
+def test_too_many_texts_of_a_prompt_are_refused_at_once(fake):
+    many = [Text("a", "b")] * 10_001
+    with pytest.raises(UserError, match=r"at most 10,000 texts of a prompt.*--metrics"):
+        scored(fake, many)
+    assert not fake.embedded
+    assert scored(fake, many, metrics=("vendi_embedding",)).sets["0"][
+        "vendi_embedding"
+    ].value == approx(1)
+
+
+def test_lengths_cuts_and_windows_count_characters_where_there_are_no_spaces(fake):
+    long, short = Text("a", "「猫」はPython 3が好き。"), Text("a", "น้ำใส")
+    assert (num_words(long), num_words(short)) == (7, 4)
+    matched = match_lengths({"x": [long] * 2, "y": [short] * 2})
+    assert matched["x"][0].text == "「猫」はPython 3"
+    scored(fake, [Text("a", "山川" * 10)], metrics=("relevance",), embedder_window=8)
+    assert fake.embedded == ["a", "山川" * 4, "山川" * 4, "山川" * 2]
 
 
 def test_unknown_metric_lists_the_known(fake):

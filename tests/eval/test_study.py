@@ -12,6 +12,7 @@ from scipy.stats import ttest_rel
 from conformative import UserError
 from conformative_eval.commands.run import main
 from conformative_eval.study import servers
+from conformative_eval.study.inputs import read_inputs
 from conformative_eval.study.loading import load_study, preset_names
 from conformative_server.options import Options
 from tests.client.fake import error
@@ -169,6 +170,50 @@ def test_seeds_new_options_and_prompts_alone(study):
     assert measures["recall"]["reason"] == "there are no human references"
 
 
+def test_an_option_replaces_its_other_spelling(study):
+    study.add('arms.a.top_k = 4\narms.conformative.extra_body.control_tokens = "keep"')
+    study.add("arms.instruct-chat.extra_body.top_k = 5")
+    study.run("--only", "generate", "--arms", "a,conformative,instruct-chat")
+    sent = {(body["top_k"], body.get("control_tokens")) for body in study.fake.bodies}
+    assert sent == {(4, None), (0, "keep"), (5, None)}
+
+
+def test_conversations_that_end_alike_keep_their_own_texts_and_references(study):
+    rows = [
+        {"system": who, "question": "Speak.", "story": f"{who} {n}"}
+        for who in ("crow", "mole")
+        for n in range(2)
+    ]
+    rows.append(rows[0] | {"story": float("nan")})
+    path = write_jsonl(study.path / "chats.jsonl", rows)
+    study.run("--data", str(path), "--arms", "instruct-chat", "--metrics", "length,precision")
+    scores = study.report["scores"]
+    assert scores["num_prompts"] == 2
+    assert not [note for note in scores["notes"] if "other prompts" in note]
+    assert [story.text for story in read_inputs(path).stories] == [row["story"] for row in rows[:4]]
+
+
+def test_a_folder_of_format_1_resumes_and_hides_no_sample(fake, tmp_path):
+    old = Folder(shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "old"), fake)
+    fake.cards = [
+        json.loads((old.out / f"arms/{arm}/seed-0/manifest.json").read_text())["model"]
+        for arm in ("mixed", "whole")
+    ]
+    old.run("-n", "3")
+    assert (len(fake.bodies), old.report["scores"]["group_size"]) == (9, 3)
+    old.run()
+    assert (len(fake.bodies), old.report["scores"]["group_size"]) == (9, 2)
+    assert (
+        "past the first 2 of a row, which a larger -n would score: 3"
+        in old.report["scores"]["notes"][0]
+    )
+
+
+def test_a_data_sets_name_is_no_path_beside_the_study(study):
+    study.add('arms.theirs.file = "org/stories:long"')
+    assert load_study(str(study.path / "study.toml")).arms["theirs"].file == "org/stories:long"
+
+
 def test_it_starts_one_server_and_stops_it(study, monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(servers, "SERVE", (sys.executable, "-c", FAKE_SERVE))
@@ -216,7 +261,10 @@ def test_in_a_browser_model_text_stays_text(study):
     ("lines", "message"),
     [
         ("sedes = [1]", "sedes: no such key"),
-        ("arms.a.top_k = 4", "extra_body.top_k"),
+        ("arms.a.logprobs = true", "extra_body.logprobs"),
+        ('arms.a.text_field = "x"', "text_field needs a file"),
+        pytest.param(f"x = {'[' * 5000}", "not valid TOML", id="deep"),
+        pytest.param(f"x = {'7' * 5000}", "not valid TOML", id="digits"),
         ("arms.a.gamma = 2", "arms.a: gamma = 2"),
         ('experiments.gap.comparisons = ["base > bsae"]', 'no arm "bsae"'),
         ('arms.a = { file = "x.csv", gamma = 0.1 }', "takes no other key"),
@@ -243,7 +291,7 @@ def test_every_preset_and_study_loads():
 
 def test_the_papers_arm_is_pinned_to_options_that_the_server_has():
     settings = load_study("conformative-llama3").settings_of("conformative")
-    sent = {key: value for key, value in settings.extra_body.items() if key in Options.model_fields}
+    sent = {key: value for key, value in settings.options.items() if key in Options.model_fields}
     options = Options(gamma=settings.gamma, **sent)
     assert (options.gamma, options.control_tokens, options.base_context) == (0.5, "mix", "same")
 

@@ -6,14 +6,15 @@ import shlex
 import pytest
 
 from conformative import UserError
-from conformative_client import Settings
+from conformative_client import Server, Settings
+from conformative_client import generate as sample
 from conformative_client.commands import generate
 from conformative_eval.commands.tune import main
 from conformative_eval.study.inputs import Inputs, read_inputs
 from conformative_eval.tuning.grid import candidates, default_grids, parse_grid
-from conformative_eval.tuning.sweep import split
+from conformative_eval.tuning.holdout import split
 from tests.client.fake import choice
-from tests.eval.fakes import prose
+from tests.eval.fakes import prose, write_jsonl
 
 SMALL = ["--temperatures", "1.5", "--min-p", "0", "--grid", "gamma=0.5,0 top_k=20"]
 LEXICAL = ["--diversity", "vendi_ngram", "--max-loss", "relevance=2", "repetition=1"]
@@ -62,6 +63,7 @@ def test_it_recommends_the_most_diverse_setting_that_keeps_quality(tune, fake, p
 
     pasted = [str(prompts), "--out", str(tmp_path / "run"), "--url", fake.url]
     generate.main([*pasted, *shlex.split(report["flags"])])
+    assert "--top-k 20" in report["flags"]
     assert report["body"].items() <= fake.bodies[-1].items()
     assert (report["body"]["gamma"], report["body"]["top_k"]) == (0.5, 20)
 
@@ -79,6 +81,16 @@ def test_a_setting_that_fails_on_held_out_prompts_is_not_recommended(tune, promp
     assert "lost too much on ended" in report["verdict"][1]
 
 
+def test_a_conversation_is_held_out_whole_unless_the_sweep_began_otherwise(fake, tmp_path):
+    rows = [{"instruction": f"task {n % 6}", "input": f"case {n}"} for n in range(12)]
+    inputs = read_inputs(write_jsonl(tmp_path / "tasks.jsonl", rows))
+    assert [len(part.prompts) for part in split(inputs, tmp_path)] == [8, 4]
+    begun = split(inputs.bare())
+    sample(begun[0].prompts, tmp_path / "arms/instruct/seed-0", server=Server(url=fake.url))
+    assert split(inputs, tmp_path) == begun
+    assert {prompt.prompt for prompt in begun[0].prompts} < {row["instruction"] for row in rows}
+
+
 def test_the_default_sweep_covers_each_lever():
     tried = candidates(Settings(), default_grids(Settings()), (), 0.05)
     assert len(tried) == 31
@@ -88,6 +100,7 @@ def test_the_default_sweep_covers_each_lever():
 
 def test_bad_input(prompts):
     assert parse_grid("top-p=0.9 base_context=same") == {"top_p": [0.9], "base_context": ["same"]}
+    assert parse_grid(f"x={'[' * 5000}") == {"x": ["[" * 5000]}
     with pytest.raises(UserError, match="expected terms like"):
         parse_grid("gamma 0.5")
     with pytest.raises(UserError, match="needs 6 different ones and got 5"):

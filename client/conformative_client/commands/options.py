@@ -2,17 +2,48 @@
 
 import argparse
 import json
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from conformative_client.settings import Server, Settings
+from conformative_client.prompts import LastReply
+from conformative_client.settings import OPTIONS, Server, Settings
+from conformative_client.values import parse_json
+from conformative_server.options import Options  # needs pydantic alone
 
 _DEFAULT_WAIT_S = 900.0
+_READING = {
+    "prompt_field": "the column with the prompts",
+    "text_field": "the column with the texts",
+    "last_reply": "for a chat that ends with the assistant's turn: answer again, or go on from it",
+    "split": "of a data set (default: train), or a workbook's sheet",
+}
+
+PROMPT_READING = ("prompt_field", "last_reply", "split")
+TEXT_READING = ("prompt_field", "text_field", "split")
+SOURCES = (
+    "a .jsonl, .json, .csv, .tsv or .txt file, compressed or not; a .parquet or .xlsx file; or a "
+    "Hugging Face data set, as OWNER/NAME or OWNER/NAME:SUBSET"
+)
 
 
-def add_sampling_options(parser: argparse.ArgumentParser) -> None:
-    """Add the options that `settings_from` reads."""
+def add_reading_options(parser: argparse.ArgumentParser, *names: str, prefix: str = "") -> None:
+    """Add those options of a reader that `names` gives, which `reading_given` then reads."""
+    add = parser.add_argument_group(f"reading {prefix}".rstrip("_ ")).add_argument
+    for name in names:
+        choices = get_args(LastReply) if name == "last_reply" else None
+        metavar = None if choices else "NAME"
+        add(flag_of(prefix + name), choices=choices, metavar=metavar, help=_READING[name])
+
+
+def reading_given(args: argparse.Namespace, prefix: str = "") -> dict[str, Any]:
+    return {name: value for name in _READING if (value := getattr(args, prefix + name, None))}
+
+
+def add_sampling_options(
+    parser: argparse.ArgumentParser, seed: int | None = None, but: str = ""
+) -> None:
+    """Add the options that `settings_from` reads, `but` one whose flag the command has taken."""
     add = parser.add_argument_group("sampling (fixed for a run folder)").add_argument
     add("--model", metavar="NAME", help="a name that the server lists (default: its own)")
     add("--format", choices=["chat", "completion"], help="(default: %(default)s)")
@@ -27,9 +58,13 @@ def add_sampling_options(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, metavar="T", help="(default: %(default)s)")
     add("--top-p", type=float, metavar="P", help="(default: %(default)s)")
     add("--max-tokens", type=int, metavar="N", help="for each sample (default: %(default)s)")
-    add("--seed", type=int, help="the source of each sample's own seed (default: %(default)s)")
+    default = "drawn for a new folder" if seed is None else seed
+    add("--seed", type=int, help=f"the source of each sample's own seed (default: {default})")
+    for name in (name for name in OPTIONS if name != but):
+        ours = Options.model_fields.get(name)
+        add(flag_of(name), help=ours.description if ours else "as in vLLM", **_form(name))
     add("--extra-body", type=_json_object, metavar="JSON", help="other request fields")
-    parser.set_defaults(**Settings().model_dump())
+    parser.set_defaults(**Settings(seed=seed).model_dump())
 
 
 def add_server_options(parser: argparse.ArgumentParser) -> None:
@@ -62,8 +97,24 @@ def server_from(args: argparse.Namespace) -> Server:
     return _collect(Server, args)
 
 
-def _collect[Options: BaseModel](kind: type[Options], args: argparse.Namespace) -> Options:
-    values = {name: getattr(args, name) for name in kind.model_fields}
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _form(name: str) -> dict[str, Any]:
+    """How argparse takes an option, going by its type."""
+    kind, *_ = get_args(Settings.model_fields[name].annotation)
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if get_origin(kind) is Literal:
+        return {"choices": get_args(kind)}
+    if get_origin(kind) is list:
+        return {"action": "append", "type": _with_line_breaks, "metavar": "TEXT"}
+    return {"type": kind, "metavar": "TEXT" if kind is str else "N"}
+
+
+def _collect[Kind: BaseModel](kind: type[Kind], args: argparse.Namespace) -> Kind:
+    values = {name: getattr(args, name, None) for name in kind.model_fields}
     return kind(**{name: value for name, value in values.items() if value is not None})
 
 
@@ -73,7 +124,7 @@ def _with_line_breaks(text: str) -> str:
 
 def _json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text)
+        value = parse_json(text)
     except json.JSONDecodeError:
         value = None
     if not isinstance(value, dict):

@@ -7,11 +7,16 @@ from tqdm import tqdm
 
 from conformative import UserError
 from conformative_client import read_records
+from conformative_client.commands.options import (
+    SOURCES,
+    TEXT_READING,
+    add_reading_options,
+    reading_given,
+)
 from conformative_eval.commands.options import at_least
 from conformative_eval.corpus.sources import read_pairs
 from conformative_eval.corpus.subset import Recipe, build
 from conformative_eval.models.tokens import PAPER_TOKENIZER, Cutter
-from conformative_eval.texts import text_field
 
 
 def main(argv: list[str]) -> int:
@@ -20,16 +25,15 @@ def main(argv: list[str]) -> int:
     add(
         "source",
         metavar="SOURCE",
-        help="a data set such as euclaise/writingprompts; the fairseq archive, its folder or a "
-        ".wp_source file; or a JSONL or CSV file with prompt and story",
+        help=f"the fairseq archive, its folder or a .wp_source file; {SOURCES}",
     )
     add("--out", type=Path, required=True, metavar="FILE", help="a .jsonl file")
-    add("--split", default="train", help="(default: %(default)s)")
     add("--stories", type=at_least(1), metavar="N", help="of each prompt (default: %(default)s)")
     add("--incipit-tokens", type=at_least(0), metavar="N", help="(default: %(default)s)")
     add("--max-tokens", type=at_least(1), metavar="N", help="after it (default: %(default)s)")
     add("--tokenizer", default=PAPER_TOKENIZER, help="or a model's id (default: %(default)s)")
     add("--exclude", type=Path, metavar="FILE", help="prompts to drop, or phrases, one a line")
+    add_reading_options(parser, *TEXT_READING)
     parser.set_defaults(**Recipe()._asdict() | {"exclude": None})
     args = parser.parse_args(argv)
     if args.out.suffix.lower() != ".jsonl":
@@ -38,10 +42,10 @@ def main(argv: list[str]) -> int:
         raise UserError(f"{args.out} is the source. Write to another file.")
 
     records = read_records(args.exclude, ("prompt",)) if args.exclude else ()
-    exclude = [text_field(record, "prompt") for record in records]
+    exclude = [record.text("prompt") for record in records]
     recipe = Recipe(args.stories, args.incipit_tokens, args.max_tokens, exclude)
     cutter = Cutter(args.tokenizer)
-    pairs = tqdm(read_pairs(args.source, args.split), unit=" stories", disable=None)
+    pairs = tqdm(read_pairs(args.source, **reading_given(args)), unit=" stories", disable=None)
     tally = build(pairs, args.out, recipe, cutter)
 
     print(f"{args.out}: {tally.num_prompts} prompts, {tally.num_stories} stories")

@@ -1,12 +1,16 @@
-"""The command-line form of `Scoring`, and argument types that the commands share."""
+"""The command-line form of `Scoring` and of references, and shared argument types."""
 
 import argparse
+import re
 import signal
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from conformative import UserError
+from conformative_client.commands.options import TEXT_READING, add_reading_options, reading_given
 from conformative_eval.models.embedder import JINA
+from conformative_eval.reading import Reading, read_set
 from conformative_eval.scoring.options import Scoring
 
 
@@ -33,6 +37,21 @@ def scoring_given(args: argparse.Namespace) -> dict[str, Any]:
     if args.metrics:
         given["metrics"] = [name for group in args.metrics for name in group]
     return {name: value for name, value in given.items() if value is not None}
+
+
+def add_reference_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that `reference_given` reads."""
+    parser.add_argument("--reference", metavar="FILE", help="human texts, for Precision and MAUVE")
+    add_reading_options(parser, *TEXT_READING, prefix="reference_")
+
+
+def reference_given(args: argparse.Namespace) -> Reading | None:
+    try:
+        given = reading_given(args, "reference_")
+        return read_set(args.reference, **given) if args.reference else None
+    except UserError as error:
+        problem = re.sub("--(?=prompt-field|text-field|split)", "--reference-", str(error))
+        raise UserError(problem) from None
 
 
 def names(text: str) -> list[str]:

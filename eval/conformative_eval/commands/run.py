@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from conformative import UserError
-from conformative_client.commands.options import add_server_options, server_from
+from conformative_client.commands.options import (
+    PROMPT_READING,
+    add_reading_options,
+    add_server_options,
+    reading_given,
+    server_from,
+)
 from conformative_eval.commands.options import (
     add_scoring_options,
     names,
@@ -41,6 +47,7 @@ def main(argv: list[str]) -> int:
     add(
         "--serve", type=shlex.split, default=[], metavar="'FLAGS'", help="for the servers it starts"
     )
+    add_reading_options(parser, *PROMPT_READING)
     add_scoring_options(parser)
     add_server_options(parser)
     parser.set_defaults(url=None)
@@ -51,7 +58,8 @@ def main(argv: list[str]) -> int:
         raise UserError(f'there is no arm "{unknown[0]}" (there are: {", ".join(study.arms)}).')
     if not study.data.path and not all(study.arms[name].file for name in chosen):
         raise UserError("give the prompts with --data. `conformative dataset` builds the paper's.")
-    inputs = read_inputs(study.data.path) if study.data.path else Inputs([], [])
+    reading = study.data.model_dump(include=set(PROMPT_READING))
+    inputs = read_inputs(study.data.path, **reading) if study.data.path else Inputs([], [])
     arms = Arms(study, inputs.prompts, args.out)
 
     unwind_on_sigterm()
@@ -70,6 +78,7 @@ def main(argv: list[str]) -> int:
 def _study(args: argparse.Namespace) -> Study:
     given: dict[str, Any] = {"scoring": scoring_given(args)}
     given["data"] = {k: v for k, v in {"path": args.data, "n": args.n}.items() if v is not None}
+    given["data"] |= reading_given(args)
     if args.seeds:
         given["seeds"] = args.seeds
     study = load_study(args.study, given)

@@ -12,14 +12,21 @@ from pathlib import Path
 from conformative import UserError
 from conformative_client import Server
 from conformative_client.commands.options import (
+    PROMPT_READING,
+    SOURCES,
+    add_reading_options,
     add_sampling_options,
     add_server_options,
+    reading_given,
     server_from,
     settings_from,
 )
+from conformative_client.notices import notify
 from conformative_eval.commands.options import (
+    add_reference_options,
     add_scoring_options,
     at_least,
+    reference_given,
     scoring_given,
     unwind_on_sigterm,
 )
@@ -27,7 +34,6 @@ from conformative_eval.scoring.catalogue import PAPER_PER_PROMPT
 from conformative_eval.scoring.options import Scoring
 from conformative_eval.study.inputs import read_inputs
 from conformative_eval.study.spec import Pair
-from conformative_eval.texts import read_texts
 from conformative_eval.tuning.choice import MAX_LOSS, Goal
 from conformative_eval.tuning.grid import MIN_P, candidates, default_grids, parse_grid
 from conformative_eval.tuning.report import terminal_summary, write_tuning
@@ -42,11 +48,15 @@ def main(argv: list[str]) -> int:
     if settings.temperature == 0:
         raise UserError("at temperature 0 every sample is the same, so there is nothing to tune.")
     grids = [parse_grid(text) for text in args.grid] or default_grids(settings)
-    tried = candidates(settings, grids, args.temperatures, args.min_p)
-    inputs = read_inputs(args.prompts, args.prompt_field)
-    if args.reference:
-        inputs = inputs._replace(stories=read_texts(args.reference))
-    refusal_inputs = read_inputs(args.refusal_prompts) if args.refusal_prompts else None
+    tried = candidates(settings, grids, args.temperatures, args.tried_min_p)
+    inputs = read_inputs(args.prompts, **reading_given(args))
+    if reference := reference_given(args):
+        inputs = inputs._replace(stories=reference.texts)
+        for note in reference.notes:
+            notify(f"{args.reference}: {note}")
+    refusal_inputs = None
+    if args.refusal_prompts:
+        refusal_inputs = read_inputs(args.refusal_prompts, last_reply=args.last_reply)
 
     server, pair = server_from(args), Pair()
     if args.serve:
@@ -66,13 +76,13 @@ def main(argv: list[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="conformative tune", description=__doc__)
     add = parser.add_argument
-    add("prompts", type=Path, metavar="PROMPTS", help="a prompt file, as for `generate`")
+    add("prompts", metavar="PROMPTS", help=SOURCES)
     add("--out", type=Path, required=True, metavar="DIR", help="for the samples and the report")
     add("-n", type=at_least(1), default=8, help="samples for each prompt and setting (default: 8)")
-    add("--prompt-field", default="prompt", metavar="NAME", help="the column with the prompts")
-    add("--reference", type=Path, metavar="FILE", help="human texts, for Precision and MAUVE")
-    add("--refusal-prompts", type=Path, metavar="FILE", help="prompts to count refusals on")
+    add("--refusal-prompts", metavar="FILE", help="prompts to count refusals on")
     add("--serve", type=shlex.split, metavar="'MODEL FLAGS'", help="start this, in place of --url")
+    add_reading_options(parser, *PROMPT_READING)
+    add_reference_options(parser)
 
     add = parser.add_argument_group("search").add_argument
     add(
@@ -83,7 +93,14 @@ def _parser() -> argparse.ArgumentParser:
         help="try every combination of these request options; repeatable; replaces the default",
     )
     add("--temperatures", type=float, nargs="+", default=[], metavar="T", help="for plain sampling")
-    add("--min-p", type=float, default=MIN_P, metavar="P", help="0 for none (default: %(default)s)")
+    add(
+        "--min-p",
+        dest="tried_min_p",
+        type=float,
+        default=MIN_P,
+        metavar="P",
+        help="for plain sampling; 0 for none (default: %(default)s)",
+    )
     add("--diversity", choices=PAPER_PER_PROMPT, default=Goal().diversity, help="what to raise")
     add(
         "--max-loss",
@@ -94,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME=LOSS",
         help=f"(default: {' '.join(f'{name}={loss}' for name, loss in MAX_LOSS.items())})",
     )
-    add_sampling_options(parser)
+    add_sampling_options(parser, seed=0, but="min_p")
     add_scoring_options(parser)
     add_server_options(parser)
     parser.set_defaults(reference_model=_REFERENCE_MODEL)

@@ -27,8 +27,13 @@ _RULES = [
     ]
 ]
 _ENTITY = re.compile(r"& (amp|gt|lt|nbsp|quot) ;")
+_KNOWN_TAG = r"(?i:WP|CW|EU|TT|FF|IP|MP|RF|PM|PI|CS|OT|CC|SP|NSFW|writing prompt)"
+_ANY_TAG = rf"(?>{_KNOWN_TAG}|[A-Z]{{2}})"
+_AND = r"(?: ?[-/\\+,&|] ?| and | or | )"
+# One pair of brackets may hold several. Any two capitals are a tag at the start, or after one.
 _TAG = re.compile(
-    r"^[\[(] ?[A-Z]{2} ?[\])]|[\[({] ?(?i:WP|CW|EU|TT|FF|IP|MP|RF|PM|PI|CS|OT|CC|SP) ?[\])}]"
+    rf"^(?:[\[(] ?{_ANY_TAG}(?:{_AND}{_ANY_TAG})* ?[\])] ?)+"
+    rf"|[\[({{] ?{_KNOWN_TAG}(?:{_AND}{_ANY_TAG})* ?[\])}}]"
 )
 _REMARK = re.compile(
     r"\b(?:first|1st) (?:ever )?(?:time )?(?:post|submi|contribut|wp\b|prompt|response|story here)"
@@ -62,7 +67,7 @@ def detokenise(text: str) -> str:
 
 def clean_prompt(prompt: str) -> str:
     """Detokenised, on one line, and without the subreddit's tags such as [WP]."""
-    return " ".join(detokenise(_TAG.sub(" ", prompt.strip())).split())
+    return " ".join(detokenise(_TAG.sub(" ", " ".join(prompt.split()))).split())
 
 
 def opens_with_commentary(story: str) -> bool:

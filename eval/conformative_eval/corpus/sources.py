@@ -7,29 +7,32 @@ from itertools import zip_longest
 from pathlib import Path
 
 from conformative import UserError
-from conformative_client import read_records
-from conformative_eval.texts import text_field
+from conformative_eval.answers import AnswerReader
 
 _Pairs = Iterator[tuple[str, str]]
 _FAIRSEQ = (".wp_source", ".wp_target")
 
 
-def read_pairs(source: str, split: str = "train") -> _Pairs:
-    """`split` chooses within a data set, an archive or a folder."""
+def read_pairs(
+    source: str,
+    split: str | None = None,
+    prompt_field: str = "prompt",
+    text_field: str | None = None,
+) -> _Pairs:
+    """`split` chooses within a data set, an archive or a folder. A missing story is empty."""
     path = Path(source)
-    stem = "valid" if split == "validation" else split
+    stem = "valid" if split == "validation" else split or "train"
     try:
-        if path.is_dir():
+        if any(path.glob("*.wp_source")):
             yield from _fairseq(path / f"{stem}.wp_source")
         elif path.suffix in _FAIRSEQ:
             yield from _fairseq(path)
         elif path.name.endswith((".tar", ".tar.gz", ".tgz")):
             yield from _archive(path, stem)
-        elif path.exists() or path.suffix[1:].isalpha() or source.count("/") != 1:
-            for record in read_records(path, ("story", "text"), ("prompt",)):
-                yield text_field(record, "prompt"), text_field(record, "story", "text")
         else:
-            yield from _hub(source, "validation" if split == "valid" else split)
+            reader = AnswerReader(prompt_field, text_field, own=("story", "text"))
+            for _, text, fault in reader.read(source, "validation" if split == "valid" else split):
+                yield text.prompt if text.has_prompt else "", "" if fault else text.text
     except UnicodeDecodeError:
         raise UserError(f"{source}: this is not UTF-8 text. Save it as UTF-8.") from None
     except tarfile.TarError, EOFError:
@@ -62,15 +65,3 @@ def _aligned(path: Path, prompts: Iterable[bytes], stories: Iterable[bytes]) -> 
             yield prompt.decode("utf-8-sig"), story.decode("utf-8-sig")
         elif (prompt or story).strip():
             raise UserError(f"{path}: only one of .wp_source and .wp_target has a line {line}.")
-
-
-def _hub(name: str, split: str) -> _Pairs:
-    from datasets import load_dataset
-
-    try:
-        for row in load_dataset(name, split=split, streaming=True):
-            if not {"prompt", "story"} <= row.keys():
-                raise UserError(f'{name}: no "prompt" and "story" (found: {", ".join(row)}).')
-            yield row["prompt"] or "", row["story"] or ""
-    except (OSError, ValueError) as error:
-        raise UserError(f"{name} is neither a file nor a data set within reach: {error}") from None

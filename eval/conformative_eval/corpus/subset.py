@@ -13,6 +13,7 @@ from conformative import UserError
 from conformative_client.writer import replacing
 from conformative_eval.corpus.cleaning import clean_prompt, detokenise, opens_with_commentary
 from conformative_eval.models.tokens import Cutter
+from conformative_eval.words import spaced
 
 _CHARS_PER_TOKEN = 25  # generous, so that a story's opening always holds its incipit
 _MIN_OPENING_CHARS = 500
@@ -37,7 +38,7 @@ class Tally(NamedTuple):
 def build(pairs: Iterable[tuple[str, str]], out: Path, recipe: Recipe, cutter: Cutter) -> Tally:
     """Write JSONL rows of `prompt`, `incipit`, `text` (cut to the budget) and `story` (whole)."""
     exclusions = {
-        phrase: re.compile(rf"(?<!\w){re.escape(clean_prompt(phrase))}(?!\w)", re.IGNORECASE)
+        phrase: re.compile(rf"(?<!\w){re.escape(_words(phrase))}(?!\w)", re.IGNORECASE)
         for phrase in recipe.exclude
         if clean_prompt(phrase)
     }
@@ -45,8 +46,8 @@ def build(pairs: Iterable[tuple[str, str]], out: Path, recipe: Recipe, cutter: C
 
     @cache
     def prepare(raw_prompt: str) -> tuple[str, bool]:
-        prompt = clean_prompt(raw_prompt)
-        matches = [phrase for phrase, pattern in exclusions.items() if pattern.search(prompt)]
+        prompt, words = clean_prompt(raw_prompt), _words(raw_prompt) if exclusions else ""
+        matches = [phrase for phrase, pattern in exclusions.items() if pattern.search(words)]
         used.update(matches)
         return prompt, bool(matches)
 
@@ -91,8 +92,14 @@ def build(pairs: Iterable[tuple[str, str]], out: Path, recipe: Recipe, cutter: C
     return Tally(len(full), num_stories, +dropped, [p for p in exclusions if p not in used])
 
 
+def _words(prompt: str) -> str:
+    return " ".join(spaced(clean_prompt(prompt)).split())
+
+
 def _unfit(story: str, recipe: Recipe, cutter: Cutter) -> str | None:
     """Reads only the opening, since nearly every story is dropped later for its prompt."""
+    if not story.strip():
+        return "missing, or broken off"
     num_chars = max(_MIN_OPENING_CHARS, _CHARS_PER_TOKEN * recipe.incipit_tokens)
     opening = detokenise(story[:num_chars])
     if opens_with_commentary(opening):

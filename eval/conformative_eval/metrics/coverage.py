@@ -59,7 +59,7 @@ def start_mauve(
 
 
 def _prepare_worker() -> None:
-    import_module("sklearn")  # It fails to load while torch is hidden.
+    import_module("sklearn.decomposition")  # It fails to load while torch is hidden.
     # mauve-text would spend seconds importing these, which it needs only to embed texts itself.
     sys.modules.update(torch=None, transformers=None)  # type: ignore[call-overload]
     import_module("mauve")

@@ -1,25 +1,23 @@
 """Diversity of one set of texts, with no reference."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.linalg import eigvalsh
+from scipy.special import entr
 
 from conformative_eval.metrics import Undefined
 from conformative_eval.metrics.ngrams import ngram_counts, word_ids
 
 ORDERS = (1, 2, 3, 4)
 ENTROPY_RANK = 20  # the K of the metric's authors
+MAX_NGRAM_TEXTS = 10_000  # their kernel takes 0.8 GB, and its time grows with the cube
+_BLOCK = 256  # rows of the kernel made at once
 
 
 def vendi(kernel: np.ndarray) -> float:  # [n, n], with ones on the diagonal
     """The effective number of different items, from 1 to n."""
-    from vendi_score.vendi import score_K
-
-    if not len(kernel):
-        raise Undefined("there are no texts")
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of SciPy's names
-        return float(score_K(np.asarray(kernel, np.float64)))
+    return _effective_rank(np.array(kernel, np.float64), len(kernel))
 
 
 def vendi_ngram(texts: Sequence[str], orders: Sequence[int] = ORDERS) -> float:
@@ -28,16 +26,29 @@ def vendi_ngram(texts: Sequence[str], orders: Sequence[int] = ORDERS) -> float:
 
 
 def vendi_of_words(texts: Sequence[np.ndarray], orders: Sequence[int] = ORDERS) -> float:
-    if not texts:
-        raise Undefined("there are no texts")
-    counts = (ngram_counts(texts, n) for n in orders)
-    return vendi(np.mean([_cosines((c @ c.T).toarray()) for c in counts], axis=0))
+    if not 0 < len(texts) <= MAX_NGRAM_TEXTS:
+        raise Undefined(f"it takes 1 to {MAX_NGRAM_TEXTS:,} texts, and got {len(texts):,}")
+    kernel = np.zeros((len(texts), len(texts)))
+    for n in orders:
+        counts = ngram_counts(texts, n)
+        counts.data /= np.repeat(np.sqrt(counts.power(2).sum(axis=1)), np.diff(counts.indptr))
+        transposed = counts.T.tocsr()
+        for start in range(0, len(texts), _BLOCK):
+            rows = slice(start, start + _BLOCK)
+            kernel[rows] += (counts[rows] @ transposed).toarray()
+    return _effective_rank(kernel, len(texts) * len(orders))
 
 
 def vendi_embedding(vectors: np.ndarray) -> float:  # [n, width]
     """Vendi Score under the cosine kernel."""
-    vectors = np.asarray(vectors, np.float64)
-    return vendi(_cosines(vectors @ vectors.T))
+    units = np.array(vectors, np.float64, ndmin=2)
+    lengths = np.linalg.norm(units, axis=1, keepdims=True)
+    if not lengths.all():
+        raise Undefined("a vector is zero")
+    units /= lengths
+    # The two products have the same eigenvalues, but for zeros, so the smaller one serves.
+    product = units @ units.T if len(units) < units.shape[1] else units.T @ units
+    return _effective_rank(product, len(units))
 
 
 def truncated_entropy(vectors: np.ndarray, rank: int = ENTROPY_RANK) -> float:  # [n, width], raw
@@ -53,8 +64,9 @@ def truncated_entropy(vectors: np.ndarray, rank: int = ENTROPY_RANK) -> float:  
     return float(rank / 2 * np.log(2 * np.pi * np.e) + np.log(variances).sum() / 2)
 
 
-def _cosines(products: np.ndarray) -> np.ndarray:
-    lengths = np.sqrt(products.diagonal())
-    if not lengths.all():
-        raise Undefined("a vector is zero")
-    return products / np.outer(lengths, lengths)
+def _effective_rank(symmetric: np.ndarray, trace: int) -> float:
+    """The exponential of the eigenvalues' entropy. It overwrites the matrix, to spare a copy."""
+    if not trace:
+        raise Undefined("there are no texts")
+    shares = eigvalsh(symmetric.T, overwrite_a=True) / trace  # in the order that LAPACK takes
+    return float(np.exp(entr(shares[shares > 0]).sum()))

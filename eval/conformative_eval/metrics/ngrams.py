@@ -9,6 +9,8 @@ from itertools import chain
 import numpy as np
 from scipy.sparse import csr_array
 
+from conformative_eval.words import spaced
+
 _PAD = 0
 # No rule of NLTK's looks across such a space, so the pieces can be tokenised once and remembered.
 # Guarded by test_word_ids_are_nltks_tokens.
@@ -28,7 +30,7 @@ def word_ids(texts: Iterable[str]) -> list[np.ndarray]:
         return [ids.setdefault(word, len(ids)) for word in words(piece)]
 
     def pieces(text: str) -> Iterable[str]:
-        return chain.from_iterable(map(_PLAIN_SPACE.split, sentences(text)))
+        return chain.from_iterable(map(_PLAIN_SPACE.split, sentences(spaced(text))))
 
     return [np.fromiter(chain.from_iterable(map(ids_of, pieces(t))), np.int32) for t in texts]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from jinja2 import TemplateError
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -40,13 +41,23 @@ class LanguageModel:
                 counts[owner] += len(actual)
         return (sums / np.where(counts, counts, np.nan))[:, None]
 
+    def _chat(self, text: Text) -> str:
+        turns = text.turns or [("user", text.prompt)]
+        messages = [{"role": role, "content": content} for role, content in turns]
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except TemplateError:  # Gemma 2, for one, takes no system turn.
+            if not text.turns:
+                raise
+            return self._chat(text._replace(turns=()))
+
     def _windows(self, text: Text) -> Iterator[tuple[list[int], int]]:
         """Token ids, and the first that is scored. Later windows overlap by half."""
         tokenizer = self._tokenizer
         if tokenizer.chat_template:
-            turns = [{"role": "user", "content": text.prompt}]
-            chat = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-            context = tokenizer(chat, add_special_tokens=False)["input_ids"]
+            context = tokenizer(self._chat(text), add_special_tokens=False)["input_ids"]
         else:
             context = tokenizer(f"{text.prompt}\n\n", verbose=False)["input_ids"]
         reply = tokenizer(

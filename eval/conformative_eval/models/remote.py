@@ -12,9 +12,12 @@ import numpy as np
 from conformative import UserError
 from conformative_client import IncompleteRun, Server, Settings, generate
 from conformative_client.endpoint import Endpoint
+from conformative_client.notices import notify
 from conformative_client.replies import Fatal, Rejected, Transient
+from conformative_client.values import parse_json
 from conformative_eval.models.cache import cached
 from conformative_eval.texts import Text
+from conformative_eval.words import count_words, windows
 
 WINDOW_WORDS = 150  # within 256 tokens of English, the shortest window in common use
 _INPUTS_PER_REQUEST = 32
@@ -35,15 +38,15 @@ class EmbeddingEndpoint(Endpoint):
 
     async def embed(self, texts: list[str]) -> np.ndarray:
         """Windows are cut here, because some servers truncate a long input without saying so."""
-        window = re.compile(rf"\S+(?:\s+\S+){{0,{self._window_words - 1}}}")
-        pieces = [(row, piece) for row, text in enumerate(texts) for piece in window.findall(text)]
+        size = self._window_words
+        pieces = [(row, piece) for row, text in enumerate(texts) for piece in windows(text, size)]
         owners, inputs = zip(*pieces, strict=True)
         vectors = []
         async with self.connect() as client:
             for start in range(0, len(inputs), _INPUTS_PER_REQUEST):
                 vectors += await self._ask(client, inputs[start : start + _INPUTS_PER_REQUEST])
         weights = np.zeros((len(texts), len(inputs)))
-        weights[owners, range(len(inputs))] = [len(piece.split()) for piece in inputs]
+        weights[owners, range(len(inputs))] = [count_words(piece) for piece in inputs]
         return weights / weights.sum(axis=1, keepdims=True) @ np.array(vectors)
 
     async def _ask(self, client: httpx.AsyncClient, inputs: Sequence[str]) -> list[list[float]]:
@@ -51,7 +54,8 @@ class EmbeddingEndpoint(Endpoint):
         attempts = count()
         while True:
             try:
-                data = (await self._send(client, "POST", "embeddings", json=body)).json()["data"]
+                response = await self._send(client, "POST", "embeddings", body)
+                data = parse_json(response.text)["data"]
                 by_index = {item["index"]: item["embedding"] for item in data}
                 return [by_index[index] for index in range(len(inputs))]
             except (Transient, Rejected, Fatal) as error:
@@ -66,10 +70,10 @@ def judge(texts: Sequence[Text], url: str, model: str | None) -> np.ndarray:
     """A chat model's rating of each text, from 1 to 10; NaN where it gave none."""
     server = Server(url=url, api_key_env="JUDGE_API_KEY", concurrency=16)
     endpoint = Endpoint(server)
-    served = asyncio.run(endpoint.find_model(model, notify=print))
+    served = asyncio.run(endpoint.find_model(model, notify))
 
     def rate(questions: list[str]) -> np.ndarray:
-        settings = Settings(model=served.id, temperature=0, max_tokens=1024)
+        settings = Settings(model=served.id, temperature=0, max_tokens=1024, seed=0)
         with TemporaryDirectory() as folder:
             try:
                 run = generate(questions, folder, settings, server, progress=False)

@@ -1,36 +1,44 @@
 """Scores for one or more sets of texts, taken so that the sets can be compared."""
 
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from conformative import UserError
 from conformative_client import Server
+from conformative_client.containers import Source
 from conformative_client.endpoint import Endpoint
 from conformative_eval.metrics import Undefined
+from conformative_eval.metrics.diversity import MAX_NGRAM_TEXTS
 from conformative_eval.models.checkpoints import fingerprint
 from conformative_eval.scoring.catalogue import EMBEDDED, METRICS
 from conformative_eval.scoring.design import choose_design, num_words, written
 from conformative_eval.scoring.options import Scoring
 from conformative_eval.scoring.results import Measure, Scores
+from conformative_eval.scoring.sets import read_sets
 from conformative_eval.scoring.subject import CORPUS_SAMPLE, Context, Subject
-from conformative_eval.texts import Text, prompt_key
+from conformative_eval.texts import prompt_key
 
 _ENOUGH_FOR_MAUVE = 2000
 _UNLIKE_LENGTHS = 1.25
 
 
-def score(
-    sets: Mapping[str, Sequence[Text]],
-    reference: Sequence[Text] = (),
-    options: Scoring | None = None,
-) -> Scores:
-    """Measure each named set. A set that is `reference` itself is not measured against itself."""
+def score(sets: Source, reference: Source = None, options: Scoring | None = None) -> Scores:
+    """Measure one set of texts, or each in a dict of named sets or a list of runs.
+
+    A set, like `reference`, is a list of `Text`s or anything that `read_texts` reads. One that is
+    `reference` itself is not measured against itself.
+    """
     options = options or Scoring()
     names = chosen_metrics(options)
+    sets, (reference, remarks) = read_sets(sets, reference)
     design = choose_design(sets)
-    notes = list(design.notes)
+    if "vendi_ngram" in names and design.group_size > MAX_NGRAM_TEXTS:
+        raise UserError(
+            f"vendi_ngram takes at most {MAX_NGRAM_TEXTS:,} texts of a prompt, and got "
+            f"{design.group_size:,}. Score fewer, or name the other metrics with --metrics."
+        )
+    notes = [*remarks, *design.notes]
     asked = set(design.prompts)
     human = written(text for text in reference if prompt_key(text.prompt) in asked)
     if reference and not human:

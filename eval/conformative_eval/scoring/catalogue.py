@@ -70,6 +70,7 @@ def _judge(s: Subject) -> Measure:
 
 
 def _relevance(s: Subject) -> Measure:
+    s.require_prompts()
     prompts = [prompt for prompt in s.rows if prompt]
     cosines = np.full(len(s.texts), np.nan)
     for prompt, asked in zip(prompts, s.context.embed(prompts) if prompts else (), strict=True):
@@ -85,7 +86,7 @@ def _repetition(s: Subject) -> Measure:
 
 def _ended(s: Subject) -> Measure:
     if any(text.ended is None for text in s.texts):
-        raise Undefined("the texts have no finish_reason")
+        raise Undefined("some texts have no finish_reason, or an unknown one")
     return per_text(s.texts, [bool(text.ended) for text in s.texts])
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from conformative import UserError
-from conformative_eval.texts import Text, first_words, prompt_key
+from conformative_eval.texts import Text, prompt_key
+from conformative_eval.words import count_words, first_words
 
 
 class Design(NamedTuple):
@@ -86,12 +87,12 @@ def match_lengths(sets: Mapping[str, Sequence[Text]]) -> dict[str, list[Text]]:
         for peers in zip(*groups, strict=True):
             length = min(map(num_words, peers))
             for name, text in zip(sets, peers, strict=True):
-                matched[name].append(first_words(text, length))
+                matched[name].append(_cut(text, length))
     return matched
 
 
 def num_words(text: Text) -> int:
-    return len(text.text.split())
+    return count_words(text.text)
 
 
 def cut_to_longest(
@@ -99,4 +100,8 @@ def cut_to_longest(
 ) -> tuple[list[Text], int]:
     """References under the samples' budget, as far as the texts alone show it, and that budget."""
     longest = max(num_words(text) for texts in sets.values() for text in texts)
-    return [first_words(text, longest) for text in reference], longest
+    return [_cut(text, longest) for text in reference], longest
+
+
+def _cut(text: Text, length: int) -> Text:
+    return text._replace(text=first_words(text.text, length))

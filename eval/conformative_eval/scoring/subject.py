@@ -69,7 +69,12 @@ class Subject:
     def words_of(self, rows: Sequence[int]) -> list[np.ndarray]:
         return [self.words[row] for row in rows]
 
+    def require_prompts(self) -> None:
+        if not all(text.has_prompt for text in self.texts):
+            raise Undefined("the texts come without their prompts")
+
     def quality_sample(self) -> list[Text]:
+        self.require_prompts()
         size = self.context.options.quality_samples or len(self.texts)
         return [self.texts[row] for rows in self.rows.values() for row in subsample(rows, size)]
 

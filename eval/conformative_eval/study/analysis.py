@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from conformative import UserError
+from conformative_client.notices import notify
 from conformative_eval.metrics import Undefined
 from conformative_eval.scoring import chosen_metrics, score
 from conformative_eval.scoring.catalogue import PAPER_PER_PROMPT, QUALITY
@@ -15,7 +16,6 @@ from conformative_eval.statistics import gap_closed, holm, paired_test
 from conformative_eval.study.arms import Arms
 from conformative_eval.study.inputs import Inputs
 from conformative_eval.study.results import Comparison, Findings, Results
-from conformative_eval.study.servers import say
 from conformative_eval.study.spec import HUMAN, Experiment, Gap
 from conformative_eval.texts import Text
 
@@ -31,11 +31,9 @@ def analyse(arms: Arms, inputs: Inputs, names: Iterable[str]) -> tuple[Results, 
         raise UserError("no arm has all its samples yet, so there is nothing to score.")
     by_seed = [dict(zip(ready, sets, strict=True)) for sets in zip(*ready.values(), strict=True)]
     notes = [f"{name} is left out: it has not finished." for name in texts if name not in ready]
-    for name in ready:
-        if num_failed := sum(len(arms.run(name, seed).failures()) for seed in study.seeds):
-            notes.append(f"{name}: samples that failed and are not scored: {num_failed}.")
+    notes += [note for name in ready for note in arms.notes(name)]
 
-    say("scoring")
+    notify("scoring")
     reference = _references(arms, inputs, list(ready), notes)
     human = {HUMAN: reference} if _fits(reference, by_seed[0]) else {}
     scores = _over_seeds([score(sets | human, reference, study.scoring) for sets in by_seed])

@@ -7,11 +7,13 @@ from urllib.parse import quote
 from conformative import UserError
 from conformative_client import IncompleteRun, Prompt, Run, ServedModel, Server, generate
 from conformative_client.bodies import build_request, check_settings, resolve
+from conformative_client.notices import notify
 from conformative_client.prompts import input_hash
-from conformative_client.run import MANIFEST
-from conformative_eval.study.servers import other_checkpoint, say, served_model, serving
+from conformative_eval.answers import AnswerReader
+from conformative_eval.reading import Reading, gather, read_set
+from conformative_eval.study.servers import other_checkpoint, served_model, serving
 from conformative_eval.study.spec import Pair, Study
-from conformative_eval.texts import Text, read_texts, run_texts
+from conformative_eval.texts import Text
 from conformative_server.options import SUFFIXES  # needs pydantic alone
 
 
@@ -22,6 +24,7 @@ class Arms:
         self.study, self._prompts, self._out = study, prompts, out
         self._num_samples = len(prompts) * study.data.n
         self._input_sha256 = input_hash(prompts)
+        self._files: dict[str, Reading] = {}
 
     def run(self, name: str, seed: int) -> Run:
         return Run(
@@ -32,8 +35,8 @@ class Arms:
         """Make the samples that are missing, one server at a time. Returns what went wrong."""
         todo: dict[Pair, list[tuple[str, int]]] = {}
         for name in names:
-            if file := self.study.arms[name].file:
-                read_texts(file)  # better to fail now than after hours of generation
+            if self.study.arms[name].file:
+                self._file(name)  # better to fail now than after hours of generation
                 continue
             check_settings(settings := self.study.settings_of(name))
             for prompt in self._prompts:
@@ -60,27 +63,49 @@ class Arms:
 
     def texts(self, name: str) -> list[list[Text]] | None:
         """The arm's texts for each seed, or None while some have not been asked for."""
-        if file := self.study.arms[name].file:
-            return [read_texts(file)] * len(self.study.seeds)
+        if self.study.arms[name].file:
+            return [self._file(name).texts] * len(self.study.seeds)
         by_seed = {seed: self._stored(name, seed) for seed in self.study.seeds}
         for seed, texts in by_seed.items():
             if not texts or len(texts) + len(self.run(name, seed).failures()) < self._num_samples:
                 return None
         return list(by_seed.values())
 
+    def notes(self, name: str) -> list[str]:
+        """On the arm's texts that are not scored."""
+        if self.study.arms[name].file:
+            return [f"{name}: {note}" for note in self._file(name).notes]
+        runs, n = [self.run(name, seed) for seed in self.study.seeds], self.study.data.n
+        counts = {
+            "samples that failed and are not scored": sum(len(run.failures()) for run in runs),
+            f"stored samples past the first {n} of a row, which a larger -n would score": sum(
+                sample.index >= n for run in runs for sample in run.samples()
+            ),
+        }
+        return [f"{name}: {what}: {count}." for what, count in counts.items() if count]
+
+    def _file(self, name: str) -> Reading:
+        if name not in self._files:
+            arm = self.study.arms[name]
+            reading = read_set(arm.file, arm.prompt_field, arm.text_field, split=arm.split)
+            self._files[name] = reading
+        return self._files[name]
+
     def _fill(self, name: str, seed: int, server: Server) -> None:
         settings = self.study.settings_of(name, seed)
         model = served_model(server, settings.model)
         if problem := other_checkpoint(self.study.pair_of(name), model):
             raise UserError(f"arm {name}: at this URL {problem}. Choose others with --arms.")
-        say(f"arm {name}, seed {seed}")
+        notify(f"arm {name}, seed {seed}")
         settings = settings.model_copy(update={"model": model.id})
         generate(self._prompts, self.run(name, seed).path, settings, server, n=self.study.data.n)
 
     def _stored(self, name: str, seed: int) -> list[Text]:
         """Refuses texts that other settings made. It needs no server, so scoring needs none."""
         run = self.run(name, seed)
-        if not (run.path / MANIFEST).exists() or not (texts := run_texts(run, self.study.data.n)):
+        answers = AnswerReader().read(run) if run.is_begun else ()
+        texts = gather(a for a in answers if a.record.fields["index"] < self.study.data.n).texts
+        if not texts:
             return []
         stored, wanted = run.manifest, self.study.settings_of(name, seed)
         resolved = resolve(wanted, stored.model)

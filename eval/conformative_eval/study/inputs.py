@@ -1,12 +1,14 @@
 """A study's prompts, and the human stories that may come with them."""
 
 from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from conformative_client import Prompt, read_prompts
+from conformative_client.containers import Source
+from conformative_client.run import id_order
+from conformative_client.values import is_missing
 from conformative_eval.models.tokens import Cutter
-from conformative_eval.texts import Text, id_order
+from conformative_eval.texts import Text, asked_by
 
 _STORY_COLUMNS = ("story", "text")
 
@@ -24,16 +26,24 @@ class Inputs(NamedTuple):
             for story, cut in zip(self.stories, cuts, strict=True)
         ]
 
+    def bare(self) -> Inputs:
+        """With each prompt as `Prompt.bare` gives it."""
+        own = {asked_by(prompt).prompt: asked_by(prompt.bare()).prompt for prompt in self.prompts}
+        stories = [
+            story._replace(prompt=own.get(story.prompt, story.prompt)) for story in self.stories
+        ]
+        return Inputs([prompt.bare() for prompt in self.prompts], stories)
 
-def read_inputs(path: Path | str, prompt_field: str = "prompt") -> Inputs:
+
+def read_inputs(source: Source, **reading: Any) -> Inputs:
     """Beside an `incipit` or not, a `story` column holds a reference; so does `text` beside one."""
     prompts, stories = [], {}
-    for prompt in read_prompts(path, prompt_field):
-        columns = {name.casefold(): value for name, value in prompt.columns.items()}
+    for prompt in read_prompts(source, **reading):
+        columns = {k.casefold(): v for k, v in prompt.columns.items() if not is_missing(v)}
         names = _STORY_COLUMNS if prompt.incipit else _STORY_COLUMNS[:1]
         if story := next((str(columns[n]).strip() for n in names if columns.get(n)), ""):
             incipit = prompt.incipit if story.startswith(prompt.incipit) else ""
-            stories[id_order(prompt.id)] = Text(prompt.prompt, story, incipit)
+            stories[id_order(prompt.id)] = asked_by(prompt)._replace(text=story, incipit=incipit)
         others = {k: v for k, v in prompt.columns.items() if k.casefold() not in names}
         prompts.append(replace(prompt, columns=others))
     return Inputs(prompts, [stories[place] for place in sorted(stories)])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from conformative import UserError
+from conformative_client.containers import names_a_data_set
 from conformative_eval.study.spec import Study, merged
 
 _PRESETS = Path(__file__).with_name("presets")
@@ -37,7 +38,7 @@ def _read(path: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
         raise UserError(f"{path} extends itself.")
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: not valid TOML in UTF-8 ({error}).") from None
     arms = table.get("arms")
     _anchor(table.get("data"), "path", path.parent)
@@ -51,8 +52,9 @@ def _read(path: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
 
 def _anchor(table: Any, key: str, folder: Path) -> None:
     """A path is relative to the file that gives it."""
-    if isinstance(table, dict) and isinstance(table.get(key), str):
-        table[key] = str(folder / Path(table[key]).expanduser())
+    name = table.get(key) if isinstance(table, dict) else None
+    if isinstance(name, str) and not names_a_data_set(name, folder):
+        table[key] = str(folder / Path(name).expanduser())
 
 
 def _pairs() -> dict[str, Any]:

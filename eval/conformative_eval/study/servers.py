@@ -14,15 +14,12 @@ import httpx
 from conformative import UserError
 from conformative_client import ServedModel, Server
 from conformative_client.endpoint import Endpoint
+from conformative_client.notices import notify
 from conformative_eval.study.spec import Pair
 from conformative_server.options import SUFFIXES  # needs pydantic alone
 
 SERVE = (sys.executable, "-m", "conformative", "serve")
 _STOP_S = 30
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr)
 
 
 @contextmanager
@@ -38,7 +35,7 @@ def serving(pair: Pair, server: Server, log: Path) -> Iterator[Server]:
     base = ["--base", pair.base] if pair.base else []
     address = ["--host", "127.0.0.1", "--port", str(port)]
     command = [*SERVE, pair.instruct, *base, "--expose-base", *pair.serve, *address]
-    say(f"starting a server for {pair.instruct} (its log is {log})")
+    notify(f"starting a server for {pair.instruct} (its log is {log})")
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("wb") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, stdin=subprocess.DEVNULL)
@@ -58,12 +55,12 @@ def served_model(server: Server, role: str | None) -> ServedModel:
     """The model for an arm's `model`, which is a role in the pair or a name."""
     endpoint = Endpoint(server)
     if role not in (None, "pair", *SUFFIXES):
-        return asyncio.run(endpoint.find_model(role, say))
-    model = asyncio.run(endpoint.find_model(None, say))
+        return asyncio.run(endpoint.find_model(role, notify))
+    model = asyncio.run(endpoint.find_model(None, notify))
     if role in (None, "pair") or (role == "instruct" and model.conformative is None):
         return model
     try:
-        return asyncio.run(endpoint.find_model(f"{model.id}:{role}", say))
+        return asyncio.run(endpoint.find_model(f"{model.id}:{role}", notify))
     except UserError:
         flag = "with --expose-base" if role == "base" else "without --min-gamma"
         raise UserError(

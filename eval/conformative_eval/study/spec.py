@@ -6,6 +6,9 @@ from pydantic import Field, model_validator
 
 from conformative import UserError
 from conformative_client import Settings
+from conformative_client.commands.options import TEXT_READING
+from conformative_client.prompts import LastReply
+from conformative_client.settings import OPTIONS
 from conformative_eval.scoring.options import Scoring, Table
 
 HUMAN = "human"  # the references, when there are enough of them to score like an arm
@@ -14,7 +17,10 @@ _Name = Annotated[str, Field(pattern=r"^\w", max_length=120)]
 
 
 class Data(Table):
-    path: str | None = None  # a prompt file; `incipit` and `story` columns are optional
+    path: str | None = None  # a file or data set; `incipit` and `story` columns are optional
+    prompt_field: str = "prompt"
+    last_reply: LastReply | None = None
+    split: str | None = None
     n: int = Field(default=1, ge=1)  # samples for each row
     tokenizer: str | None = None  # cuts the stories to the budget; by default the model's own
 
@@ -31,7 +37,10 @@ class Arm(Table):
     `model` is "pair" (the default), "instruct", "diverse", "base", or a listed name.
     """
 
-    file: str | None = None  # texts made elsewhere: a table or a run folder
+    file: str | None = None  # texts made elsewhere: a file, a data set or a run folder
+    prompt_field: str = "prompt"  # this and the next two say how to read `file`
+    text_field: str | None = None
+    split: str | None = None
     instruct: str | None = None  # another checkpoint than the study's
     base: str | None = None
     serve: tuple[str, ...] = ()  # arguments of `conformative serve`, after the study's
@@ -96,12 +105,14 @@ class Study(Table):
             keys = self.sampling | arm.sampling
             if arm.file and (arm.sampling or arm.instruct or arm.base or arm.serve):
                 raise ValueError(f"arms.{name}: an arm with a file takes no other key")
+            if not arm.file and (keys_of_file := arm.model_fields_set & set(TEXT_READING)):
+                raise ValueError(f"arms.{name}: {min(keys_of_file)} needs a file. See [data]")
             if "seed" in keys:
                 raise ValueError("seeds are set for the whole study, as in seeds = [0, 1]")
             if unknown := keys.keys() - Settings.model_fields.keys():
                 raise ValueError(
-                    f"arms.{name}: no key {min(unknown)}. A request option goes in the extra "
-                    f"body, as in extra_body.{min(unknown)} = ..."
+                    f"arms.{name}: no key {min(unknown)}. Any other request field goes in the "
+                    f"extra body, as in extra_body.{min(unknown)} = ..."
                 )
             try:
                 self.settings_of(name)
@@ -119,9 +130,18 @@ class Study(Table):
 
 def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """Tables are merged key by key, and any other value is replaced."""
+    under, over = _lifted(under), _lifted(over)
     tables = {
         key: merged(under[key], value)
         for key, value in over.items()
         if isinstance(value, dict) and isinstance(under.get(key), dict)
     }
     return under | over | tables
+
+
+def _lifted(table: dict[str, Any]) -> dict[str, Any]:
+    """An option may be a key or sit in the extra body, and either spelling replaces the other."""
+    if not isinstance(extra := table.get("extra_body"), dict):
+        return table
+    own = {k: v for k, v in extra.items() if k in OPTIONS and v is not None and k not in table}
+    return table | own | {"extra_body": {k: v for k, v in extra.items() if k not in own}}

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from conformative import UserError
 from conformative_client import Settings
+from conformative_client.values import parse_json
 from conformative_server.options import DIVERSE  # needs pydantic alone
 
 Grid = dict[str, list[Any]]  # option -> values; it stands for every combination
@@ -95,6 +96,6 @@ def _expand(grid: Grid, family: Family) -> Iterator[Candidate]:
 
 def _value(text: str) -> Any:
     try:
-        return json.loads(text)
+        return parse_json(text)
     except json.JSONDecodeError:
         return text

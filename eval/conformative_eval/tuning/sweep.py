@@ -10,19 +10,18 @@ from pydantic import BaseModel
 
 from conformative import UserError
 from conformative_client import Server, Settings
+from conformative_client.commands.options import flag_of
+from conformative_client.settings import OPTIONS
 from conformative_eval.scoring import check_models
-from conformative_eval.scoring.design import subsample
 from conformative_eval.scoring.options import Scoring
 from conformative_eval.study.analysis import Sets, analyse
 from conformative_eval.study.arms import Arms
 from conformative_eval.study.inputs import Inputs
 from conformative_eval.study.results import Comparison, Results
 from conformative_eval.study.spec import Pair, Study
-from conformative_eval.texts import prompt_key
 from conformative_eval.tuning.choice import Goal, decide, finalists
 from conformative_eval.tuning.grid import BASELINE, Candidate, Family
-
-MIN_PROMPTS = 6
+from conformative_eval.tuning.holdout import split
 
 
 class Tuning(BaseModel):
@@ -54,7 +53,7 @@ class Tuner(NamedTuple):
         self, inputs: Inputs, tried: Sequence[Candidate], refusal_inputs: Inputs | None = None
     ) -> tuple[Tuning, Sets]:
         """The outcome, and the sweep's texts. `tried` starts with the baseline."""
-        tuning_inputs, held_inputs = split(inputs)
+        tuning_inputs, held_inputs = split(inputs, self.out / "sweep")
         wanted = ("vendi_ngram", self.goal.diversity, *self.goal.max_loss, "length")
         metrics = [m for m in wanted if m != "judge" or self.scoring.judge_url]
         metrics = list(dict.fromkeys([*metrics, *self.scoring.metrics]))
@@ -79,7 +78,7 @@ class Tuner(NamedTuple):
             recommended=verdict.name,
             verdict=verdict.sentences,
             flags=_flags(sent),
-            body=_main_options(sent) | sent["extra_body"],
+            body=_body(sent) | sent["extra_body"],
             diversity=self.goal.diversity,
             max_loss={
                 metric: self.goal.max_loss[metric] for metric in self.goal.limits(sweep.scores)
@@ -97,7 +96,7 @@ class Tuner(NamedTuple):
     ) -> tuple[Results, Sets]:
         table = {
             "title": "Tuning",
-            "seeds": [self.settings.seed],
+            "seeds": [self.settings.seed or 0],
             "match_length": False,
             "data": {"n": self.n},
             "pair": self.pair,
@@ -112,27 +111,19 @@ class Tuner(NamedTuple):
         return analyse(arms, inputs, study.arms)
 
 
-def split(inputs: Inputs) -> tuple[Inputs, Inputs]:
-    """Two thirds of the prompts to tune on, and the rest. A prompt's rows stay together."""
-    keys = list(dict.fromkeys(prompt_key(prompt.prompt) for prompt in inputs.prompts))
-    if len(keys) < MIN_PROMPTS:
-        raise UserError(
-            f"tuning holds prompts out, so it needs {MIN_PROMPTS} different ones and got "
-            f"{len(keys)}. Thirty or more give a firm answer."
-        )
-    held = set(subsample(keys, max(MIN_PROMPTS // 2, len(keys) // 3)))
-    tuning = [prompt for prompt in inputs.prompts if prompt_key(prompt.prompt) not in held]
-    held_out = [prompt for prompt in inputs.prompts if prompt_key(prompt.prompt) in held]
-    return inputs._replace(prompts=tuning), inputs._replace(prompts=held_out)
-
-
-def _main_options(sent: dict[str, Any]) -> dict[str, Any]:
-    return {key: sent[key] for key in ("model", "gamma", "temperature", "top_p") if key in sent}
+def _body(sent: dict[str, Any]) -> dict[str, Any]:
+    names = ("model", "gamma", "temperature", "top_p", *OPTIONS)
+    return {name: sent[name] for name in names if name in sent}
 
 
 def _flags(sent: dict[str, Any]) -> str:
-    options = _main_options(sent)
+    words = []
+    for name, value in _body(sent).items():
+        if isinstance(value, bool):
+            words.append(flag_of(name if value else f"no_{name}"))
+        else:
+            for item in map(str, value if isinstance(value, list) else [value]):
+                words += [f"{flag_of(name)}={item}"] if item[:1] == "-" else [flag_of(name), item]
     if sent["extra_body"]:
-        options["extra_body"] = json.dumps(sent["extra_body"])
-    words = ((f"--{key.replace('_', '-')}", str(value)) for key, value in options.items())
-    return shlex.join(word for pair in words for word in pair)
+        words += ["--extra-body", json.dumps(sent["extra_body"])]
+    return shlex.join(words)
