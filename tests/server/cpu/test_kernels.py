@@ -17,9 +17,13 @@ DTYPES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def seeded_on_every_core():
+    """The suite's engines run on one, and torch shares numba's threads."""
     torch.manual_seed(0)
-    numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)  # The suite's engines run on one.
+    num_threads = torch.get_num_threads()
+    numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)
+    yield
+    torch.set_num_threads(num_threads)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

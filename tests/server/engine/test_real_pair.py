@@ -34,7 +34,8 @@ def oracle():
 
 class TestFloat32:
     @pytest.fixture(scope="class")
-    def llm(self):
+    @classmethod
+    def llm(cls):
         limits = {"max_model_len": 128, "max_num_batched_tokens": 32, "max_num_seqs": 8}
         with engine(INSTRUCT, BASE, num_gpu_blocks_override=9, **limits) as llm:
             yield llm
@@ -54,7 +55,8 @@ class TestFloat32:
 
 class TestBfloat16:
     @pytest.fixture(scope="class")
-    def llm(self):
+    @classmethod
+    def llm(cls):
         with engine(INSTRUCT, BASE, dtype="bfloat16", kv_cache_memory_bytes=1 << 30) as llm:
             yield llm
 
