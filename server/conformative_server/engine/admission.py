@@ -54,6 +54,8 @@ def admit(request: EngineCoreRequest, config: VllmConfig) -> None:
         raise OptionError(
             "repetition_penalty", f"must be from {1 / MAX_PENALTY} to {MAX_PENALTY:g}"
         )
+    if not -(2**63) <= (params.seed or 0) <= 2**63 - params.n:
+        raise OptionError("seed", "the samples' seeds count on from it, and must fit in 64 bits")
     params.top_p = effective_top_p(params, plan.options, towers)
     scores_prompt = (
         params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None

@@ -105,6 +105,13 @@ def test_our_cache_salts_are_ones_that_vllm_accepts(llm):
         validate_cache_salt(admitted.cache_salt)
 
 
+def test_a_seed_whose_samples_would_count_past_64_bits_is_refused(llm):
+    assert generate(llm, seed=2**63 - 1).outputs[0].token_ids
+    for seed, n in (2**63 - 1, 2), (2**63, 1), (-(2**63) - 1, 1):
+        with pytest.raises(Exception, match="seed: "):
+            generate(llm, seed=seed, n=n)
+
+
 def test_sampling_in_chunks_changes_nothing(llm, monkeypatch):
     from conformative_server.engine import sampler
 
@@ -168,21 +175,21 @@ def test_tokens_are_drawn_from_the_reported_distribution(llm, oracle):
         return chisquare([counts[i] for i in valid], (draws * expected[valid]).tolist()).pvalue
 
     assert p_value(params) > 0.01
-    assert p_value(request(top_k=8, gamma=0.8)) < 1e-3
+    assert p_value(request(top_k=8, gamma=0.9)) < 1e-3
 
 
 @pytest.mark.parametrize("fault", ["no mixing", "weights swapped", "control tokens mixed"])
 def test_a_broken_mix_is_caught(llm, oracle, monkeypatch, fault):
-    from conformative_server.engine import sampler
+    from conformative_server import mixing
 
     def broken(scores, shift, weight, control_ids, keep):
         weight = {"no mixing": 0 * weight, "weights swapped": 1 - weight}.get(fault, weight)
         keep = torch.zeros_like(keep) if fault == "control tokens mixed" else keep
         sound(scores, shift, weight, control_ids, keep)
 
-    sound = sampler.mix_
-    monkeypatch.setattr(sampler, "mix_", broken)
-    monkeypatch.setattr(runner(llm).sampler, "mix_base_", sampler.mix_base_)  # not compiled
+    sound = mixing.mix_
+    monkeypatch.setattr(mixing, "mix_", broken)
+    monkeypatch.setattr(runner(llm).sampler, "mix_base_", mixing.mix_base_)  # not compiled
     case = {"gamma": 0.3, "logit_bias": {1: 9.0}}
     assert worst_error(llm, oracle, [case]) > 100 * TOLERANCE
 
