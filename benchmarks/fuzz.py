@@ -72,11 +72,14 @@ NUMBERS = [
     "typical_p",
     "presence_penalty",
     "gamma",
+    "xtc_probability",
 ]
 TOKEN, WORD, STOP = 504, "The", 2  # under the default pair's tokenizer
 AT_AN_EDGE = [
     *({field: edge} for field in NUMBERS for edge in EDGES),
     *({"spread": edge, "n": 2} for edge in EDGES),
+    *({"xtc_threshold": edge, "xtc_probability": 1} for edge in EDGES),
+    *({"seed": 2**63 - 1, "n": 2, "spread": spread} for spread in (0, 1)),
     *({"logit_bias": {TOKEN: edge}} for edge in (1e-46, 3.5e38, -3.5e38)),
 ]
 TRUNCATIONS = [{}, {"top_k": 5}]

@@ -14,10 +14,9 @@ from itertools import product
 import torch
 from torch.utils.benchmark import Timer
 
-from conformative_server import spread
 from conformative_server.mixing import fused_mix_base_, mix_base_
-from conformative_server.sizing import WORD_WIDTH
 from conformative_server.typical import keep_typical
+from conformative_server.xtc import exclude_top_choices
 
 TOLERANCE = 1e-4
 NUM_CONTROL = 16
@@ -52,27 +51,6 @@ def no_waiting(device):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def steering(scores):
-    """Spread's arithmetic for one group, to time. The engine's tests have its oracle."""
-    (batch, vocab), device = scores.shape, scores.device
-    vectors = torch.randn(vocab, WORD_WIDTH, device=device, dtype=torch.bfloat16) / 32
-    weights = torch.ones(vocab, device=device)
-    some_ids = torch.arange(0, vocab, 3, device=device)
-    words = spread.Words(vectors, weights, weights > 0, weights, some_ids, some_ids[:64])
-    token_ids = torch.randint(vocab, (batch, spread.LENGTH), device=device)
-    siblings = ~torch.eye(batch, dtype=torch.bool, device=device)
-    frames, strength = siblings.new_ones(batch, 64), weights.new_ones(batch)
-
-    def steer():
-        gists = spread.reply_gist(token_ids, vectors)
-        replies = spread.Gists(gists, gists)
-        course = spread.course(replies, replies, siblings, gists)
-        recent = spread.Recent(token_ids, token_ids)
-        spread.steer_(scores.clone(), recent, course, frames, strength, words)
-
-    return steer
-
-
 def check(batch, vocab, device):
     """One row of the table."""
     torch.manual_seed(0)
@@ -88,10 +66,10 @@ def check(batch, vocab, device):
         way(scores, instruct, base, vocab, 1 - gamma, control_ids, keep)
         return scores
 
-    steer = steering(truncated)
+    xtc = partial(exclude_top_choices, truncated, 1 - mass, mass, control_ids[1:])
     mix(truncated.clone())  # compiles
     with no_waiting(device):
-        steer()
+        xtc()
         mixed, typical = mix(truncated.clone()), keep_typical(truncated, mass)
     expected = expected_mixture(instruct, base, valid, gamma)
     error = (mixed.log_softmax(-1) - expected)[valid].abs().max().item()
@@ -99,7 +77,7 @@ def check(batch, vocab, device):
     assert typical_mass_error(truncated, typical.isfinite(), mass) < TOLERANCE
 
     steps = [partial(mix, mixed, way) for way in (fused_mix_base_, mix_base_)]
-    steps += [partial(keep_typical, truncated, mass), steer]
+    steps += [partial(keep_typical, truncated, mass), xtc]
     times = [Timer("step()", globals={"step": step}).timeit(10).median * 1e3 for step in steps]
     return f"| {batch} | {vocab:,} | {error:.0e} |" + "".join(f" {ms:.3f} |" for ms in times)
 
@@ -111,9 +89,7 @@ def main():
     parser.add_argument("--vocabularies", type=int, nargs="+", default=[32_768, 128_256, 256_000])
     args = parser.parse_args()
     print(torch.cuda.get_device_name() if args.device == "cuda" else "CPU", torch.__version__)
-    print(
-        "| Batch | Vocabulary | Largest error | Mix, ms | Unfused, ms | Typical, ms | Spread, ms |"
-    )
+    print("| Batch | Vocabulary | Largest error | Mix, ms | Unfused, ms | Typical, ms | XTC, ms |")
     print("|---" * 7 + "|")
     for batch, vocab in product(args.batches, args.vocabularies):
         print(check(batch, vocab, args.device), flush=True)

@@ -28,7 +28,6 @@ FEATURES: dict[str, tuple[str, dict[str, Any]]] = {
     "plain": (CHAT, {}),
     "stream with usage": (CHAT, {"stream": True, "stream_options": {"include_usage": True}}),
     "n": (CHAT, {"n": 4}),
-    "spread": (CHAT, {"n": 4, "spread": 1}),
     "seed": (CHAT, {"seed": 1}),
     "stop strings": (CHAT, {"stop": ["@@@", "###!"]}),
     "penalties": (

@@ -7,7 +7,6 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from conformative import UserError
-from conformative_server.checkpoint import Checkpoint
 from conformative_server.pair import PairConfig
 
 
@@ -26,10 +25,7 @@ def check_checkpoints(instruct: str, pair: PairConfig, engine_args: Mapping[str,
     if engine_args.get("data_parallel_size_local") == 0:
         return  # The engines, and so the weights, are on other machines.
     token, load_format = engine_args.get("hf_token"), engine_args.get("load_format", "auto")
-    for checkpoint in (
-        Checkpoint("instruct", instruct, engine_args.get("revision"), token),
-        Checkpoint("base", pair.base, pair.base_revision, token),
-    ):
+    for checkpoint in pair.checkpoints(instruct, engine_args.get("revision"), token):
         checkpoint.check_weights(load_format.lower(), engine_args.get("download_dir"))
 
 

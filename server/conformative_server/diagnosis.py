@@ -38,15 +38,16 @@ def diagnose(instruct: str, pair: PairConfig, revision: str | None = None) -> It
 
     models: list[Shape] = []
 
-    def read(checkpoint: Checkpoint, quantization: str | None = None) -> str:
+    def read(checkpoint: Checkpoint) -> str:
         checkpoint.find()
+        quantization = pair.base_quantization if checkpoint.role == "base" else None
         models.append(Shape.read(checkpoint.name, checkpoint.revision, quantization))
         return check_weights(checkpoint, models[-1].weight_bytes())
 
-    base = Checkpoint("base", pair.base, pair.base_revision)
-    yield _attempt("instruct", partial(read, Checkpoint("instruct", instruct, revision)))
-    yield _attempt("base", partial(read, base, pair.base_quantization))
-    if len(models) == 2 and devices.verdict != "FAIL":
+    checkpoints = pair.checkpoints(instruct, revision)
+    for checkpoint in checkpoints:
+        yield _attempt(checkpoint.role, partial(read, checkpoint))
+    if len(models) == len(checkpoints) and devices.verdict != "FAIL":
         yield _attempt("memory", partial(check_memory, models))
         yield _attempt("pair", partial(check_compatibility, instruct, pair, revision))
 

@@ -22,7 +22,7 @@ def load(instruct: str = DEFAULT_INSTRUCT, base: str | None = None, **settings: 
     pair = PairConfig.parse({"base": base, **ours})
     check_checkpoints(instruct, pair, settings)
 
-    from vllm import LLM
+    from conformative_server.spread.offline import SpreadingLLM
 
     hf_overrides = settings.pop("hf_overrides", {}) | pair.hf_overrides()
-    return LLM(instruct, hf_overrides=hf_overrides, **settings)
+    return SpreadingLLM(instruct, hf_overrides=hf_overrides, **settings)

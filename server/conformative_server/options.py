@@ -11,7 +11,11 @@ Mass = Annotated[float, Field(gt=0, le=1)]
 
 SUFFIXES = ("instruct", "diverse", "base")  # of a pair's other model names, as in NAME:base
 # The model name NAME:diverse. docs/diverse.md says how it was chosen.
-DIVERSE = {"gamma": 0.5, "spread": 1.0}
+DIVERSE = {"gamma": 1.0, "spread": 1.0}
+# Other servers have these options too, and their clients send them in several spellings.
+SHARED = {"truncate", "typical_p", "xtc_probability", "xtc_threshold"}
+XTC_THRESHOLD = 0.1  # SillyTavern's default
+MAX_AVOIDED = 1024  # texts that one request is compared with
 
 
 class Options(BaseModel):
@@ -25,13 +29,19 @@ class Options(BaseModel):
         default=0.0,
         ge=0,
         le=1,
-        description="How hard a request's samples, or a group's, steer away from one another.",
+        description="How many spare samples to begin, so as to keep those that differ most.",
     )
     group: str | None = Field(
         default=None,
         min_length=1,
         max_length=256,
-        description="With spread, requests that name the same group steer away from one another.",
+        description="With spread, differ from a caller's earlier replies in this group too.",
+    )
+    avoid: list[str] = Field(
+        default=[],
+        max_length=MAX_AVOIDED,
+        exclude=True,
+        description="With spread, differ from these texts too.",
     )
     control_tokens: Literal["keep", "mix"] = Field(
         default="keep",
@@ -52,6 +62,18 @@ class Options(BaseModel):
     typical_p: Mass = Field(
         default=1.0,
         description="Typical sampling: keep this much mass, nearest to the entropy first.",
+    )
+    xtc_probability: float = Field(
+        default=0.0,
+        ge=0,
+        le=1,
+        description="XTC: how often to drop the likeliest tokens, down to the threshold's last.",
+    )
+    xtc_threshold: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description=f"XTC: the probability that marks a token as likely (default {XTC_THRESHOLD}).",
     )
     mix_reasoning: Switch = Field(
         default=False,

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig
 
 ARCHITECTURE = "ConformativeForCausalLM"
+NO_BASE = "none"
 DEFAULT_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _FAMILIES = {
@@ -34,13 +35,13 @@ def default_base(instruct: str, token: str | bool | None = None) -> str:
         if match := re.fullmatch(pattern, instruct, re.IGNORECASE):
             return match.expand(base)
     Checkpoint("instruct", instruct, token=token).find()  # A mistyped name has no family either.
-    raise UserError(f"No base model is known for {instruct}. Name one with --base.")
+    raise UserError(f"No base model is known for {instruct}. Give --base NAME or --base none.")
 
 
 class PairConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    base: str
+    base: str  # or NO_BASE, to serve the instruct model with all but mixing
     base_revision: str | None = None
     base_quantization: str | None = None
     defaults: Options = Options()
@@ -51,7 +52,9 @@ class PairConfig(BaseModel):
 
     @model_validator(mode="after")
     def _defaults_and_aliases_are_allowed(self) -> Self:
-        self.resolve({})
+        if self.expose_base and not self.has_base:
+            raise ValueError("--expose-base needs a base model")
+        self.resolve(self.defaults.model_dump(exclude_unset=True))
         for name, options in self.aliases.items():
             if unknown := options.keys() - Options.model_fields.keys():
                 known = ", ".join(Options.model_fields)
@@ -76,9 +79,14 @@ class PairConfig(BaseModel):
         return cls.parse(getattr(model_config.hf_config, "conformative", {}))
 
     @property
-    def allows_spread(self) -> bool:
-        """Spread can favour any token that survives truncation, as gamma 0 can."""
-        return self.min_gamma == 0
+    def has_base(self) -> bool:
+        return self.base.lower() != NO_BASE
+
+    def checkpoints(
+        self, instruct: str, revision: str | None = None, token: str | bool | None = None
+    ) -> list[Checkpoint]:
+        base = Checkpoint("base", self.base, self.base_revision, token)
+        return [Checkpoint("instruct", instruct, revision, token), *[base] * self.has_base]
 
     def hf_overrides(self) -> dict[str, Any]:
         """The value of vLLM's `--hf-overrides` that turns an instruct model into this pair."""
@@ -91,8 +99,9 @@ class PairConfig(BaseModel):
         Keys that are not ours belong to vLLM or other plugins. None means "not set".
         """
         ours = {k: v for k in Options.model_fields if (v := requested.get(k)) is not None}
+        defaults = dict(self.defaults) | ({} if self.has_base else {"gamma": 1.0})
         try:
-            options = Options.model_validate(self.defaults.model_dump() | ours)
+            options = Options.model_validate(defaults | ours)
         except ValidationError as error:
             raise OptionError.first_of(error) from None
         for field in "base_only", "base_prompt":
@@ -102,6 +111,9 @@ class PairConfig(BaseModel):
             raise OptionError(
                 "gamma", f"this server allows no less than {self.min_gamma}, got {options.gamma}"
             )
-        if options.spread and not self.allows_spread:
-            raise OptionError("spread", "this server bounds mixing with --min-gamma")
+        if options.gamma < 1 and not self.has_base:
+            raise OptionError("gamma", f"this server has no base to mix in, got {options.gamma}")
+        for field in "spread", "xtc_probability":  # Each would favour the rare reply to a refusal.
+            if getattr(options, field) and self.min_gamma:
+                raise OptionError(field, "the server was started with --min-gamma")
         return options

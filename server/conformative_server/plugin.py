@@ -19,8 +19,10 @@ def register() -> None:
 
     from conformative_server import api
     from conformative_server.engine import admission, configuration, scheduling
+    from conformative_server.spread import contest
 
     configuration.install()
     admission.install()
     scheduling.install()
+    contest.install()
     api.install()

@@ -11,10 +11,9 @@ GIB = 1 << 30
 VALUE_BYTES = 2  # of a weight, key or value in bfloat16
 USABLE_SHARE = 0.92  # of a GPU's memory; the lower of vLLM's two defaults
 WORKING_BYTES = 2 * GIB  # for the CUDA context, graphs and activations
-SAMPLER_BYTES_PER_ID = 256 * 6 * 4
 CHUNK_SCORES = 1 << 24  # rows times token ids that the sampler works on at once
-WORD_WIDTH = 1024  # of the word vectors behind spread, at most
-LEXICON_BYTES_PER_ID = WORD_WIDTH * VALUE_BYTES
+CHUNK_BYTES = 37 * CHUNK_SCORES  # the scores in float32, and typical sampling's work on them
+COUNT_BYTES = 4  # vLLM counts each request's uses of each token id, for the penalties
 
 
 @dataclass(frozen=True)
@@ -112,8 +111,7 @@ class Layout:
 
     def cache_tokens(self, models: Sequence[Shape], gpu_bytes: float) -> int:
         """The size of each replica's KV cache: 0 if the weights leave no room."""
-        id_bytes = SAMPLER_BYTES_PER_ID + (LEXICON_BYTES_PER_ID if len(models) > 1 else 0)
-        room = USABLE_SHARE * gpu_bytes - WORKING_BYTES - id_bytes * models[0].vocab_size
+        room = USABLE_SHARE * gpu_bytes - WORKING_BYTES - sampler_bytes(models, gpu_bytes)
         return max(0, int(min((room - weights) / token for weights, token in self._stages(models))))
 
     def requests(self, models: Sequence[Shape], gpu_bytes: float, context: int) -> int:
@@ -126,6 +124,13 @@ class Layout:
             (sum(m.weight_bytes(*at) for m in models), sum(m.token_bytes(*at) for m in models))
             for at in places
         ]
+
+
+def sampler_bytes(models: Sequence[Shape], gpu_bytes: float) -> int:
+    """For a full batch, which vLLM makes larger on large cards other than the A100."""
+    num_rows = 1024 if gpu_bytes >= 70 * GIB else 256
+    logits = sum(model.vocab_size for model in models) * VALUE_BYTES
+    return num_rows * (logits + models[0].vocab_size * COUNT_BYTES) + CHUNK_BYTES
 
 
 def layouts(models: Sequence[Shape], num_gpus: int) -> list[Layout]:

@@ -1,6 +1,6 @@
 """The role of each token in a pair, read from the two tokenizers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -22,6 +22,11 @@ class Vocabulary:
     opener_ids: tuple[int, ...]
     base_stop_ids: tuple[int, ...]
     line_break_id: int
+
+    def ends_in_span(self, token_ids: Sequence[int]) -> bool:
+        """Whether the last control token opens reasoning or a tool call."""
+        controls = set(self.control_ids)
+        return next((i in self.opener_ids for i in reversed(token_ids) if i in controls), False)
 
     @classmethod
     def of(

@@ -99,8 +99,18 @@ class Oracle:
         gamma = self.gamma(prompt, past, options)
         shift = ((1 - gamma) * (b - i) / params.temperature).nan_to_num(0.0)
         if options.get("mix_before_truncation"):
-            return truncate(self.mix(s, shift, options), params, edge).log_softmax(0)
-        return self.mix(truncate(s, params, edge), shift, options)
+            return self.xtc(truncate(self.mix(s, shift, options), params, edge), options)
+        return self.mix(self.xtc(truncate(s, params, edge), options), shift, options)
+
+    def xtc(self, s, options):
+        """The log-probabilities when a coin decides whether the top choices go."""
+        probs, chance = s.softmax(0), options.get("xtc_probability", 0)
+        likely = (probs >= options.get("xtc_threshold", 0.1)).nonzero()[:, 0].tolist()
+        top = sorted(likely, key=lambda token: probs[token])[1:]
+        if not chance or {*self.control_ids, self.line_break} & set(top):
+            return s.log_softmax(0)
+        without = s.index_fill(0, torch.tensor(top, dtype=torch.long), -torch.inf).softmax(0)
+        return (chance * without + (1 - chance) * probs).log()
 
     def gamma(self, prompt, past, options):
         controls = [t for t in (*prompt, *past) if t in self.control_ids]

@@ -28,11 +28,28 @@ def test_an_unknown_family_asks_for_a_base(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"gamma": 0.3}, {"spread": 0.1}, {"base_only": True}, {"base_prompt": "A"}]
+    "options",
+    [
+        {"gamma": 0.3},
+        {"spread": 0.1},
+        {"xtc_probability": 0.1},
+        {"base_only": True},
+        {"base_prompt": "A"},
+    ],
 )
 def test_no_option_gets_round_the_operators_bounds(options):
     with pytest.raises(OptionError, match=f"^{next(iter(options))}:"):
         PairConfig(base="base", min_gamma=0.4).resolve(options)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"expose_base": True}, {"defaults": {"gamma": 0.5}}, {"aliases": {"a": {"gamma": 0}}}],
+)
+def test_with_no_base_what_needs_one_stops_the_start(settings):
+    assert PairConfig.parse({"base": "None"}).resolve({}).gamma == 1
+    with pytest.raises(UserError, match="base"):
+        PairConfig.parse({"base": "none"} | settings)
 
 
 def test_the_diverse_name_is_listed_only_where_spread_is_allowed():

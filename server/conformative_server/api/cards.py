@@ -19,14 +19,11 @@ def extend(models: Any, names: Mapping[str, Name], towers: Towers) -> None:
     instruct = models.base_model_paths[0].model_path  # as the operator typed it
     models.base_model_paths += [BaseModelPath(name, instruct) for name in names]
     first_name, list_models = models.model_name, models.show_available_models
-    checkpoints = {
-        "instruct": instruct,
-        "instruct_revision": _commit(towers.instruct),
-        "base": towers.pair.base,
-        "base_revision": _commit(towers.base),
-    }
-    quantization = {"instruct": towers.instruct.quantization, "base": towers.base.quantization}
-    checkpoints |= {f"{name}_quantization": kind for name, kind in quantization.items() if kind}
+    checkpoints = {"instruct": instruct, "base": towers.pair.base if towers.pair.has_base else None}
+    for name, model in towers.models.items():
+        checkpoints[f"{name}_revision"] = _commit(model)
+        if model.quantization:
+            checkpoints[f"{name}_quantization"] = model.quantization
 
     async def list_with_settings() -> Any:
         cards = await list_models()

@@ -7,11 +7,9 @@ from typing import Any
 
 from starlette.requests import Request
 
-from conformative_server.options import OptionError, Options
+from conformative_server.options import SHARED, OptionError, Options
 
 MAX_FIELDS = 256
-# Other servers have these too, and their clients send them in several spellings.
-SHARED = {"truncate", "typical_p"}
 
 
 async def sent_body(request: Request) -> Any:

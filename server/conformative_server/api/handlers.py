@@ -3,6 +3,7 @@
 Chat, text completions, Responses, Messages, /invocations and the batch runner all pass here.
 """
 
+from collections import Counter as Tally
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Any
 
@@ -22,8 +23,11 @@ from conformative_server.engine.admission import effective_top_p
 from conformative_server.engine.plan import Plan
 from conformative_server.engine.towers import Towers
 from conformative_server.options import OptionError
+from conformative_server.spread.contest import Ticket, ticket
 
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p")
+CALLER_FIELDS = ("user", "safety_identifier", "cache_salt")
+CALLER_HEADERS = ("authorization", "x-api-key", "x-openwebui-user-id")
 # vLLM's requests accept any field, so after a renaming these would be set or tested in vain.
 RELIED_ON = {
     ChatCompletionRequest: {"vllm_xargs", "use_beam_search", *messages.HONOURED},
@@ -82,13 +86,14 @@ class PairHandler:
         if not request.model and body.get("model") is not None:
             request.model = str(body["model"])
         cards.requested_name.set(request.model)
+        ticket.set(own := _ticket(body, raw_request))
         try:
             settings = self._apply_options(request, body)
             limits.check_values(request)
             limits.check_samples(request, self.handler.engine_client)
             reply = await self.create(request, raw_request)
             if isinstance(reply, AsyncGenerator):
-                reply = await streams.start(self._events(reply), settings)
+                reply = await streams.start(self._events(reply), settings, own.usage)
         except OptionError as error:
             raise VLLMValidationError(str(error), parameter=error.field) from None
         except limits.QUEUE_ERRORS as error:
@@ -99,6 +104,8 @@ class PairHandler:
         REQUESTS.labels(settings["mode"], f"{settings['gamma']:z.1f}").inc()
         if not isinstance(reply, AsyncGenerator):
             reply.conformative = settings
+            if own.usage and reply.usage:
+                reply.usage.spread = dict(own.usage)
         return reply
 
     def _read(self, request: Any, body: Mapping[str, Any]) -> set[str]:
@@ -130,6 +137,16 @@ class PairHandler:
         mode = "instruct" if not plan.reads_base else "mixed" if plan.reads_instruct else "base"
         sampling = {k: getattr(params, k) for k in SAMPLING_FIELDS}
         return {"mode": mode, **plan.options.model_dump(exclude_none=True), **sampling}
+
+
+def _ticket(body: Mapping[str, Any], raw_request: Request | None) -> Ticket:
+    """Two callers who differ in any way that we can see share no memory of replies."""
+    caller: list[str | None] = [str(body.get(field)) for field in CALLER_FIELDS]
+    if isinstance(metadata := body.get("metadata"), dict) and "user_id" in metadata:  # Anthropic's
+        caller.append(str(metadata["user_id"]))
+    caller += [raw_request.headers.get(name) for name in CALLER_HEADERS] if raw_request else []
+    address = raw_request.client.host if raw_request and raw_request.client else None
+    return Ticket(tuple(caller), address, Tally())
 
 
 class BatchHandler(PairHandler):

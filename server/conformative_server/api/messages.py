@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
-from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest, AnthropicMessagesResponse
+from vllm.entrypoints.anthropic.protocol import (
+    AnthropicMessagesRequest,
+    AnthropicMessagesResponse,
+    AnthropicUsage,
+)
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
 from conformative_server.options import OptionError
@@ -35,7 +39,12 @@ REFUSED = {
 }
 
 
+class Usage(AnthropicUsage):
+    spread: dict[str, int] | None = None
+
+
 class MessagesResponse(AnthropicMessagesResponse):
+    usage: Usage
     conformative: dict[str, Any]
 
 
@@ -56,11 +65,15 @@ def restore(request: ChatCompletionRequest, body: Mapping[str, Any]) -> set[str]
 
 
 def keep_settings(handler: Any) -> None:
-    """Carry a chat reply's `conformative` object into the reply that is made from it."""
+    """Carry what we add to a chat reply into the reply that is made from it."""
     convert = handler.messages_full_converter
-    handler.messages_full_converter = lambda chat: MessagesResponse(
-        **dict(convert(chat)), conformative=chat.conformative
-    )
+
+    def convert_with_ours(chat: Any) -> MessagesResponse:
+        reply = convert(chat)
+        usage = Usage(**dict(reply.usage), spread=chat.usage.model_extra.get("spread"))
+        return MessagesResponse(**dict(reply) | {"usage": usage, "conformative": chat.conformative})
+
+    handler.messages_full_converter = convert_with_ours
 
 
 _DEFAULTS = ChatCompletionRequest(messages=[])

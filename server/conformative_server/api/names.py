@@ -10,7 +10,7 @@ from conformative_server.options import DIVERSE, SUFFIXES
 from conformative_server.pair import PairConfig
 
 # One model alone samples as in plain vLLM, whatever the server's defaults for the pair.
-UNTRUNCATED = {"truncate": False, "typical_p": 1.0}
+UNTRUNCATED = {"truncate": False, "typical_p": 1.0, "xtc_probability": 0.0}
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,10 @@ def extra_names(served: list[str], pair: PairConfig) -> dict[str, Name]:
         raise UserError(f"The alias {min(taken)} is already a model's name. Choose another.")
     names = {instruct: Name(UNTRUNCATED, fixed={"gamma": 1.0, "spread": 0.0, "base_only": False})}
     names |= {alias: Name(options) for alias, options in pair.aliases.items()}
-    if pair.allows_spread:
+    if pair.min_gamma == 0:
         names[diverse] = Name(DIVERSE)
     if pair.expose_base:
-        names[base] = Name(UNTRUNCATED | {"base_context": "same"}, fixed={"base_only": True})
+        names[base] = Name(
+            UNTRUNCATED | {"base_context": "same", "spread": 0.0}, fixed={"base_only": True}
+        )
     return names

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from functools import wraps
 from http import HTTPStatus
@@ -24,8 +24,11 @@ _STATUSES = {translate_error_type(s): s.value for s in reversed(HTTPStatus) if s
 Stream = AsyncGenerator[Any, None]  # of server-sent events, or of the Responses API's objects
 
 
-async def start(stream: Stream, settings: dict[str, Any]) -> Stream | ErrorResponse:
-    """The same stream with `settings` in its first event, or the error that it opens with."""
+async def start(
+    stream: Stream, settings: dict[str, Any], spread: Mapping[str, int]
+) -> Stream | ErrorResponse:
+    """The same stream with `settings` in its first event and `spread` in its usage, or the error
+    that it opens with."""
     opening = asyncio.create_task(_opening(stream))
     try:
         await asyncio.wait([opening], timeout=PATIENCE_S)
@@ -36,7 +39,7 @@ async def start(stream: Stream, settings: dict[str, Any]) -> Stream | ErrorRespo
         for error in filter(None, map(_error_in, opening.result())):
             await stream.aclose()
             return ErrorResponse(error=error)
-    return _resume(opening, stream, settings)
+    return _resume(opening, stream, settings, spread)
 
 
 def pass_errors_on(responses_handler: Any) -> None:
@@ -89,13 +92,24 @@ def _error_in(event: Any) -> ErrorInfo | None:
 
 
 async def _resume(
-    opening: asyncio.Task[list[Any]], stream: Stream, settings: dict[str, Any]
+    opening: asyncio.Task[list[Any]],
+    stream: Stream,
+    settings: dict[str, Any],
+    spread: Mapping[str, int],
 ) -> Stream:
     async with aclosing(stream):
         for index, event in enumerate(await opening):
             yield event if index else _with_settings(event, settings)
         async for event in stream:
-            yield event
+            yield _with_spread(event, dict(spread)) if spread else event
+
+
+def _with_spread(event: Any, spread: dict[str, int]) -> Any:
+    if isinstance(event, str):  # In a reply's text the quotes would be escaped.
+        return event.replace('"usage":{', f'"usage":{{"spread":{json.dumps(spread)},', 1)
+    if (response := dict(event).get("response")) and response.usage:
+        response.usage.spread = spread
+    return event
 
 
 def _with_settings(event: Any, settings: dict[str, Any]) -> Any:

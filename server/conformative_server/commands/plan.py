@@ -18,7 +18,9 @@ def main(argv: list[str]) -> int:
         base=args.base or default_base(args.instruct), base_quantization=args.base_quantization
     )
     instruct = Shape.read(args.instruct)
-    models = [instruct, Shape.read(pair.base, quantization=pair.base_quantization)]
+    models = [instruct]
+    if pair.has_base:
+        models.append(Shape.read(pair.base, quantization=pair.base_quantization))
     shortest = min(models, key=lambda model: model.max_context)
     context = args.context or min(4096, shortest.max_context)
     if context > shortest.max_context:
@@ -37,7 +39,7 @@ def main(argv: list[str]) -> int:
             "KV cache, tokens": f"{layout.data * layout.cache_tokens(served, gpu_bytes):,}",
             "Requests at once": f"{layout.requests(served, gpu_bytes, context):,}",
         }
-        for serving, served in [("pair", models), ("instruct alone", [instruct])]
+        for serving, served in [*[("pair", models)] * pair.has_base, ("instruct alone", [instruct])]
         for layout in layouts(served, args.gpus)
     ]
     print(markdown(rows))

@@ -39,7 +39,8 @@ def main(argv: list[str]) -> int:
     pair = configure(args)
     check_address(args)
     check_checkpoints(args.model, pair, vars(args))
-    print(f"Serving {args.model} with the base {pair.base} on {device}.", flush=True)
+    base = f"the base {pair.base}" if pair.has_base else "no base"
+    print(f"Serving {args.model} with {base} on {device}.", flush=True)
     try:
         return run(args)
     except ValidationError as error:
@@ -59,7 +60,7 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     add = parser.add_argument_group(
         "Conformative", "The pair and what callers may ask"
     ).add_argument
-    add("--base", help="the base model's name or folder (default: known for common families)")
+    add("--base", help="the base's name or folder, or none (default: known for common families)")
     add("--base-revision", metavar="REVISION", help="a branch, tag or commit of the base")
     add("--base-quantization", metavar="METHOD", help="as --quantization, for the base")
     add(

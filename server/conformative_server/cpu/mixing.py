@@ -1,4 +1,4 @@
-"""Mixing and spread with one trip to memory for each row, where torch makes several."""
+"""Mixing with one trip to memory for each row, where torch makes several."""
 
 from typing import Any
 
@@ -15,9 +15,7 @@ from conformative_server.cpu.simd import (
     kernel,
     load,
     pointer,
-    splat,
     store,
-    total,
 )
 
 
@@ -36,31 +34,6 @@ def clear_dead_rows_(scores: Tensor) -> Tensor:
     peaks = scores.amax(-1)
     scores.numpy()[~np.isfinite(peaks.numpy())] = 0
     return peaks
-
-
-def word_bonus(scores: Tensor, heading: Tensor, vectors: Tensor, limit: float) -> Tensor:
-    bonus = torch.empty_like(scores)
-    table = LIKE[vectors.dtype], vectors.data_ptr()
-    _project(*table, scores.numpy(), heading.numpy(), limit, bonus.numpy())
-    return bonus
-
-
-@kernel(parallel=True)
-def _project(
-    like: Any, vectors_at: int, rows: np.ndarray, heading: np.ndarray, limit: float, out: np.ndarray
-) -> None:
-    """Truncation leaves few tokens, and only their vectors are read."""
-    width = heading.shape[1]
-    for r in numba.prange(len(rows)):
-        vectors, row, own = pointer(vectors_at, like), rows[r], start(heading[r])
-        out[r] = 0
-        for token in range(len(row)):
-            if row[token] > -np.inf:
-                dot = splat(0.0)
-                for i in range(0, width, LANES):
-                    n = width - i
-                    dot = dot + load(vectors, token * width + i, n) * load(own, i, n)
-                out[r, token] = min(total(dot), limit)
 
 
 @kernel(parallel=True)
@@ -113,5 +86,4 @@ REPLACEMENTS: dict[str, Any] = {
     "conformative_server.mixing.base_shift": base_shift,
     "conformative_server.mixing.mix_": mix_,
     "conformative_server.mixing.clear_dead_rows_": clear_dead_rows_,
-    "conformative_server.spread.word_bonus": word_bonus,
 }

@@ -4,10 +4,9 @@ import json
 from functools import wraps
 from hashlib import sha256
 from typing import Any
-from uuid import uuid4
 
 from vllm import SamplingParams
-from vllm.config import ParallelConfig, VllmConfig
+from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
@@ -67,8 +66,10 @@ def admit(request: EngineCoreRequest, config: VllmConfig) -> None:
         params.update_from_generation_config(base_stops, params.eos_token_id)
     # vLLM rebuilds this set when a request crosses processes, which an in-process one never does.
     params._stop_token_ids_set = frozenset(params.stop_token_ids or ())
-    if plan.options.spread and (plan.options.group or params.n > 1):
-        join_group(request, plan.options.group or uuid4().hex, config.parallel_config)
+    if plan.options.spread:  # Its candidates arrive here with none.
+        raise OptionError("spread", "needs a server, or `generate` or `chat` of `offline.load`")
+    if plan.options.avoid:  # The engine has no use for these, and would get a copy for each sample.
+        params.extra_args = (params.extra_args or {}) | {"avoid": []}
     own_prompts = None
     if plan.options.base_prompt and plan.reads_base:
         if scores_prompt:
@@ -81,16 +82,6 @@ def admit(request: EngineCoreRequest, config: VllmConfig) -> None:
         base_prompt.hide_text_markers(request, towers)
     # Block hashes ignore `extra_args`.
     request.cache_salt = _digest(plan.cache_key, own_prompts, request.cache_salt)
-
-
-def join_group(request: EngineCoreRequest, name: str, parallel: ParallelConfig) -> None:
-    """Siblings meet in one replica's sampler. A cache salt keeps its owner's groups private too."""
-    digest = _digest(request.cache_salt, name)
-    request.params.extra_args = {**(request.params.extra_args or {}), "group": digest}
-    local = parallel.local_engines_only
-    num_replicas = parallel.data_parallel_size_local if local else parallel.data_parallel_size
-    if request.data_parallel_rank is None and num_replicas > 1:
-        request.data_parallel_rank = int(digest, 16) % num_replicas
 
 
 def effective_top_p(params: SamplingParams, options: Options, towers: Towers) -> float:

@@ -29,20 +29,22 @@ class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
         super().__init__()
         towers = Towers.of(vllm_config.model_config)
         self.config = vllm_config.model_config.hf_config
-        self.widths = towers.instruct.get_hidden_size(), towers.base.get_hidden_size()
+        self.names = list(towers.models)
+        self.widths = [model.get_hidden_size() for model in towers.models.values()]
         self.dtype = vllm_config.model_config.dtype
 
         self.instruct = _build("instruct", vllm_config, attention_prefix="")
-        self.base = _build("base", vllm_config, attention_prefix="base.")
+        if towers.pair.has_base:
+            self.base = _build("base", vllm_config, attention_prefix="base.")
+            self.secondary_weights = [
+                DefaultModelLoader.Source(towers.base.model, towers.base.revision, prefix="base:")
+            ]
 
         # An adapter names the modules of the instruct model. vLLM would apply a mapper on the class
         # to the layers that a quantised checkpoint lists, too.
         self.hf_to_vllm_mapper = WeightsMapper(orig_to_new_prefix={"": "instruct."})
         self.packed_modules_mapping = getattr(self.instruct, "packed_modules_mapping", {})
         self.embedding_modules = getattr(self.instruct, "embedding_modules", {})
-        self.secondary_weights = [
-            DefaultModelLoader.Source(towers.base.model, towers.base.revision, prefix="base:")
-        ]
 
     @staticmethod
     def get_model_state_cls() -> type[PairState]:
@@ -76,13 +78,13 @@ class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
         # so each output is copied out before the next tower runs.
         if not get_pp_group().is_last_rank:
             sent: dict[str, Tensor] = {}
-            for name in inputs:
+            for name in self.names:
                 output = run(name)
                 assert isinstance(output, IntermediateTensors)
                 sent |= {f"{name}.{key}": tensor.clone() for key, tensor in output.items()}
             return IntermediateTensors(sent)
         hidden_states = positions.new_zeros(len(positions), sum(self.widths), dtype=self.dtype)
-        for name, columns in zip(inputs, hidden_states.split(self.widths, -1), strict=True):
+        for name, columns in zip(self.names, hidden_states.split(self.widths, -1), strict=True):
             if name != idle_tower:
                 columns.copy_(run(name))
         return hidden_states
@@ -103,10 +105,10 @@ class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
         return IntermediateTensors(
             {
                 f"{name}.{key}": tensor
-                for name, tower in {"instruct": self.instruct, "base": self.base}.items()
-                for key, tensor in tower.make_empty_intermediate_tensors(
-                    batch_size, dtype, device
-                ).items()
+                for name in self.names
+                for key, tensor in getattr(self, name)
+                .make_empty_intermediate_tensors(batch_size, dtype, device)
+                .items()
             }
         )
 

@@ -13,16 +13,14 @@ from conformative_server.pair import PairConfig
 class Plan:
     options: Options
     weight: float  # of the base's shift: (1 - gamma) / temperature
-    spread: float  # 0 unless the request is in a group, as admission puts one with several samples
 
     @classmethod
     def of(cls, params: SamplingParams, pair: PairConfig) -> Self:
         """Raises `OptionError`."""
         options = pair.resolve(params.extra_args or {})
         if params.temperature == 0 or options.base_only:
-            return cls(options, weight=0, spread=0)
-        spread = options.spread if options.group else 0
-        return cls(options, (1 - options.gamma) / params.temperature, spread)
+            return cls(options, weight=0)
+        return cls(options, (1 - options.gamma) / params.temperature)
 
     @property
     def mixes(self) -> bool:

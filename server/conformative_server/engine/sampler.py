@@ -18,11 +18,11 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from conformative_server.engine.scheduling import NO_TOKEN, NOT_FINITE
 from conformative_server.engine.slots import MIN_MASS, Slots
 from conformative_server.engine.spans import Spans
-from conformative_server.engine.spreader import Spreader
 from conformative_server.mixing import clear_dead_rows_, fused_mix_base_, mix_base_
 from conformative_server.sizing import CHUNK_SCORES
 from conformative_server.typical import keep_typical
 from conformative_server.vocabulary import Vocabulary
+from conformative_server.xtc import exclude_top_choices
 
 
 class PairSampler(Sampler):
@@ -33,16 +33,17 @@ class PairSampler(Sampler):
         sampler: Sampler,
         slots: Slots,
         spans: Spans | None,
-        spreader: Spreader,
         vocabulary: Vocabulary,
     ) -> None:
         self.__dict__ |= vars(sampler)  # Take over its state, which is already on the device.
         self.slots = slots
         self.spans = spans
-        self.spreader = spreader
         self.num_shared = vocabulary.num_shared
         device = self.req_states.device
         self.control_ids = torch.tensor(vocabulary.control_ids, dtype=torch.int64, device=device)
+        self.spared_ids = self.control_ids.new_tensor(
+            [*vocabulary.control_ids, vocabulary.line_break_id]
+        )
         self.unknown_to_base = self.control_ids >= vocabulary.num_shared
         self.mix_base_ = mix_base_ if device.type == "cpu" else fused_mix_base_
 
@@ -55,8 +56,6 @@ class PairSampler(Sampler):
     def __call__(self, logits: Tensor, batch: InputBatch) -> SamplerOutput:
         """Sample a chunk of rows at a time: the KV cache gets what the peak of memory leaves."""
         self._logprobs_dims = super().get_logprobs_dims(batch.idx_mapping_np)
-        lengths = batch.seq_lens_cpu_upper_bound.numpy()[: len(logits)]  # less a graph's padding
-        self._steering = self.spreader.steering(batch.idx_mapping_np, lengths)
         # Sampling masks of different widths cannot be joined.
         count = 1 if self.return_sampling_mask else ceil(logits.numel() / CHUNK_SCORES)
         outputs = []
@@ -66,7 +65,7 @@ class PairSampler(Sampler):
             counted = 0 if output.num_nans is None else output.num_nans
             codes = torch.where(self._peaks.isneginf(), NO_TOKEN, NOT_FINITE)
             outputs.append(replace(output, num_nans=codes.where(~self._peaks.isfinite(), counted)))
-        self.base_logits = self._steering = None
+        self.base_logits = None
         return _joined(outputs)
 
     def get_logprobs_dims(self, idx_mapping_np: np.ndarray) -> tuple[int, int] | None:
@@ -97,12 +96,11 @@ class PairSampler(Sampler):
             skip_top_k_top_p=True,
         )
         slots = self.slots
-        weight, allowed = slots.weight.gpu[idx_mapping], None
+        weight = slots.weight.gpu[idx_mapping]
         if self.spans:
             generated = pos >= self.req_states.prefill_len.gpu[idx_mapping]
             inside = self.spans.advance(idx_mapping, input_ids, generated)
-            allowed = ~inside | slots.mix_reasoning.gpu[idx_mapping]
-            weight *= allowed
+            weight *= ~inside | slots.mix_reasoning.gpu[idx_mapping]
 
         mixes, first = slots.weight.np[idx_mapping_np] > 0, slots.mix_first.np[idx_mapping_np]
         if (mixes & first).any():
@@ -112,8 +110,6 @@ class PairSampler(Sampler):
         if (mixes & ~first).any():
             self._mix(scores, logits, weight * ~slots.mix_first.gpu[idx_mapping], idx_mapping)
             self._peaks = clear_dead_rows_(scores).where(self._peaks.isfinite(), self._peaks)
-        if self._steering:
-            self._steering.apply_(scores, self._rows, allowed)
 
         sampled = gumbel_sample(
             scores,
@@ -134,7 +130,7 @@ class PairSampler(Sampler):
         self.mix_base_(scores, logits, base, self.num_shared, weight, self.control_ids, keep)
 
     def _truncate(self, scores: Tensor, idx_mapping: Tensor, idx_mapping_np: np.ndarray) -> Tensor:
-        """Min-p, top-k, top-p, then typical sampling, each on what the one before has left."""
+        """Min-p, top-k, top-p, typical sampling, then XTC, each on what the one before has left."""
         if self.slots.min_p.np[idx_mapping_np].any():
             apply_min_p(scores, idx_mapping, self.slots.min_p.gpu)
         scores = self.sampling_states.apply_top_k_top_p(scores, idx_mapping, idx_mapping_np)
@@ -142,6 +138,10 @@ class PairSampler(Sampler):
         if len(typical):
             rows = async_tensor_h2d(typical, device=scores.device)
             scores[rows] = keep_typical(scores[rows], self.slots.typical_p.gpu[idx_mapping[rows]])
+        if self.slots.xtc_probability.np[idx_mapping_np].any():
+            xtc = self.slots.xtc_threshold, self.slots.xtc_probability
+            threshold, probability = (column.gpu[idx_mapping] for column in xtc)
+            scores = exclude_top_choices(scores, threshold, probability, self.spared_ids)
         return scores
 
 

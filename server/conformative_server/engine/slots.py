@@ -6,6 +6,7 @@ from vllm import SamplingParams
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
 from conformative_server.engine.plan import Plan
+from conformative_server.options import XTC_THRESHOLD
 
 # Less would keep the one best token too, unless float32 rounded it to 0 and so kept none.
 MIN_MASS = 1e-9
@@ -14,7 +15,7 @@ MIN_MASS = 1e-9
 class Slots:
     """`.np` of each column is for decisions on the host, `.gpu` for work on the device."""
 
-    def __init__(self, max_num_reqs: int) -> None:
+    def __init__(self, max_num_reqs: int, has_base: bool) -> None:
         self._columns: list[UvaBackedTensor] = []
 
         def column(dtype: torch.dtype) -> UvaBackedTensor:
@@ -24,19 +25,24 @@ class Slots:
         self.weight = column(torch.float32)
         self.min_p = column(torch.float32)
         self.typical_p = column(torch.float32)
+        self.xtc_threshold = column(torch.float32)
+        self.xtc_probability = column(torch.float32)
         self.keep_control = column(torch.bool)
         self.mix_first = column(torch.bool)
         self.mix_reasoning = column(torch.bool)
         self.base_only = column(torch.bool)
         self.plain_context = np.zeros(max_num_reqs, dtype=bool)
         # vLLM's dummy runs use slots that no request has filled, and must run both towers.
-        self.reads_base = np.ones(max_num_reqs, dtype=bool)
+        self.reads_base = np.full(max_num_reqs, has_base)
 
     def add_request(self, slot: int, params: SamplingParams, plan: Plan) -> None:
         options = plan.options
         self.weight.np[slot] = plan.weight
         self.min_p.np[slot] = params.min_p
         self.typical_p.np[slot] = max(options.typical_p, MIN_MASS) if params.temperature > 0 else 1
+        threshold = XTC_THRESHOLD if options.xtc_threshold is None else options.xtc_threshold
+        self.xtc_threshold.np[slot] = max(threshold, MIN_MASS)
+        self.xtc_probability.np[slot] = options.xtc_probability if params.temperature > 0 else 0
         self.keep_control.np[slot] = options.control_tokens == "keep"
         self.mix_first.np[slot] = options.mix_before_truncation
         self.mix_reasoning.np[slot] = options.mix_reasoning

@@ -13,16 +13,16 @@ class Spans:
     """A request is inside a span if the last control token that it has seen opens one."""
 
     def __init__(self, vocabulary: Vocabulary, max_num_reqs: int, device: torch.device) -> None:
-        self._opens = {i: int(i in vocabulary.opener_ids) for i in vocabulary.control_ids}
+        self._vocabulary = vocabulary
+        opens = {i: int(i in vocabulary.opener_ids) for i in vocabulary.control_ids}
         self._inside = StagedWriteTensor(max_num_reqs, torch.int32, device)
         # The state that each token leads to, or -1 if it changes nothing.
         self._effect = torch.full((vocabulary.size,), -1, dtype=torch.int32, device=device)
-        self._effect[list(self._opens)] = self._effect.new_tensor(list(self._opens.values()))
+        self._effect[list(opens)] = self._effect.new_tensor(list(opens.values()))
 
     def add_request(self, slot: int, token_ids: Sequence[int]) -> None:
         """`token_ids` is the prompt, and after a preemption the reply so far."""
-        controls = (self._opens[i] for i in reversed(token_ids) if i in self._opens)
-        self._inside.stage_write_elem(slot, next(controls, 0))
+        self._inside.stage_write_elem(slot, int(self._vocabulary.ends_in_span(token_ids)))
 
     def apply_staged_writes(self) -> None:
         self._inside.apply_write()

@@ -22,15 +22,12 @@ from conformative_server.engine.readings import Readings
 from conformative_server.engine.sampler import PairSampler, part
 from conformative_server.engine.slots import Slots
 from conformative_server.engine.spans import Spans
-from conformative_server.engine.spreader import Spreader
 from conformative_server.engine.towers import Towers
-from conformative_server.lexicon import Lexicon
 
 
 class PairState(DefaultModelState):
     model: Any
     sampler: PairSampler  # on the last pipeline stage only
-    spreader: Spreader | None = None  # likewise
     batch: InputBatch  # the step in progress
     idle_tower: str | None = None  # no request in that step reads it
 
@@ -40,7 +37,7 @@ class PairState(DefaultModelState):
         super().__init__(vllm_config, model, encoder_cache, device)
         self.towers = towers = Towers.of(self.model_config)
         self.vocabulary = vocabulary = towers.vocabulary
-        self.slots = Slots(self.max_num_reqs)
+        self.slots = Slots(self.max_num_reqs, towers.pair.has_base)
         self.spans = Spans(vocabulary, self.max_num_reqs, device) if vocabulary.opener_ids else None
         width = self.model_config.get_vocab_size()
         self.readings = Readings(vocabulary, width, self.max_num_tokens, device)
@@ -49,8 +46,9 @@ class PairState(DefaultModelState):
         exposed = towers.pair.expose_base
         self.lanes = {tower: self._lane(tower) for tower in ("instruct", "base") if exposed}
         self.towers_that_may_idle = ["base", "instruct"] if exposed else ["base"]
-        if vllm_config.parallel_config.pipeline_parallel_size > 1:
-            self.towers_that_may_idle = []  # A stage sends both towers' activations on.
+        # A pipeline's stage sends both towers' activations on.
+        if vllm_config.parallel_config.pipeline_parallel_size > 1 or not towers.pair.has_base:
+            self.towers_that_may_idle = []
         graphs.install()
 
     def _lane(self, tower: str) -> Lane:
@@ -68,14 +66,8 @@ class PairState(DefaultModelState):
             lane.bind(table, self.readings.block_size)
 
     def custom_sampler(self, sampler: Sampler) -> tuple[PairSampler, None]:
-        self.spreader = Spreader(sampler.req_states, self.vocabulary, self._read_lexicon)
-        self.sampler = PairSampler(sampler, self.slots, self.spans, self.spreader, self.vocabulary)
+        self.sampler = PairSampler(sampler, self.slots, self.spans, self.vocabulary)
         return self.sampler, None
-
-    def _read_lexicon(self) -> Lexicon:
-        origin = torch.zeros(self.model.widths[1], dtype=self.model.dtype, device=self.device)
-        head, width = self.model.base.compute_logits, self.model_config.get_vocab_size()
-        return Lexicon(self.towers.tokenizer, self.vocabulary, head, origin, width)
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
@@ -86,9 +78,6 @@ class PairState(DefaultModelState):
         self.readings.add_request(new_req_data, self.slots.plain_context[req_index])
         if self.spans:
             self.spans.add_request(req_index, token_ids)
-        if self.spreader:
-            prompt = token_ids[: new_req_data.prompt_len]
-            self.spreader.add_request(req_index, new_req_data.req_id, plan, prompt)
 
     def remove_request(self, req_id: str) -> None:
         super().remove_request(req_id)
@@ -156,12 +145,11 @@ class PairState(DefaultModelState):
         """Sample a full batch at its most costly, so that vLLM sets that much memory aside."""
         params = SamplingParams.for_sampler_warmup()
         pair = self.towers.pair
-        params.extra_args = {"gamma": pair.min_gamma, "typical_p": 0.9}
-        params.extra_args |= {"spread": float(pair.allows_spread), "group": "profile"}
+        params.extra_args = {"gamma": pair.min_gamma if pair.has_base else 1, "typical_p": 0.9}
+        params.extra_args["xtc_probability"] = float(pair.min_gamma == 0)
         plan = Plan.of(params, pair)
         for slot in self.batch.idx_mapping_np:
             self.slots.add_request(slot, params, plan)
-            sampler.spreader.add_request(slot, f"profile {slot}", plan, prompt=[])
             sampler.add_request(slot, params)
         self.slots.apply_staged_writes()
         sampler.apply_staged_writes()

@@ -21,7 +21,7 @@ from conformative_server.vocabulary import Vocabulary
 class Towers:
     pair: PairConfig
     instruct: ModelConfig
-    base: ModelConfig
+    base: ModelConfig  # With no base, the instruct stands in as the source of its facts.
     vocabulary: Vocabulary
 
     @classmethod
@@ -35,34 +35,24 @@ class Towers:
         assert isinstance(config.hf_overrides, dict)
         overrides = {k: v for k, v in config.hf_overrides.items() if k not in pair.hf_overrides()}
         instruct = replace(config, hf_overrides=overrides)
-        checkpoint = Checkpoint("base", pair.base, pair.base_revision, config.hf_token)
-        source = checkpoint.source()
-        with _reading(checkpoint):
-            base = ModelConfig(
-                source,
-                revision=pair.base_revision,
-                quantization=pair.base_quantization,
-                dtype=config.dtype,
-                trust_remote_code=config.trust_remote_code,
-                hf_token=config.hf_token,
-                config_format=config.config_format,
-                model_impl=config.model_impl,
-                enforce_eager=config.enforce_eager,
-                disable_sliding_window=config.disable_sliding_window,
-            )
-            base_tokenizer = _tokenizer(base)
+        base = _read_base(config, pair) if pair.has_base else instruct
         with _reading(Checkpoint("instruct", instruct.model)):
             _tokenizer(instruct)
         for tower in instruct, base:
             _check_architecture(tower)
         vocabulary = Vocabulary.of(
             _tokenizer(instruct),
-            base_tokenizer,
+            _tokenizer(base),
             base_width=base.get_vocab_size(),
             stop_ids=_stop_ids(instruct),
             base_stop_ids=_stop_ids(base),
         )
         return cls(pair, instruct, base, vocabulary)
+
+    @property
+    def models(self) -> dict[str, ModelConfig]:
+        """The towers that are loaded."""
+        return {"instruct": self.instruct} | ({"base": self.base} if self.pair.has_base else {})
 
     def base_quant_config(self, load_config: LoadConfig) -> Any:
         """Raises `UserError` if the method does not suit the base's checkpoint or the device."""
@@ -80,7 +70,7 @@ class Towers:
 
     def vllm_config(self, name: str, shared: VllmConfig) -> VllmConfig:
         """The configuration to build the tower called `name` from."""
-        model_config: ModelConfig = getattr(self, name)
+        model_config = self.models[name]
         model_config.max_model_len = shared.model_config.max_model_len
         # Compiled graphs are cached by configuration, and two towers may have equal ones.
         model_config.hf_config.conformative_tower = name
@@ -98,6 +88,26 @@ class Towers:
                 self.base.get_sliding_window() if set(kinds) <= {"sliding_attention"} else None
             )
         return config
+
+
+def _read_base(config: ModelConfig, pair: PairConfig) -> ModelConfig:
+    checkpoint = Checkpoint("base", pair.base, pair.base_revision, config.hf_token)
+    source = checkpoint.source()
+    with _reading(checkpoint):
+        base = ModelConfig(
+            source,
+            revision=pair.base_revision,
+            quantization=pair.base_quantization,
+            dtype=config.dtype,
+            trust_remote_code=config.trust_remote_code,
+            hf_token=config.hf_token,
+            config_format=config.config_format,
+            model_impl=config.model_impl,
+            enforce_eager=config.enforce_eager,
+            disable_sliding_window=config.disable_sliding_window,
+        )
+        _tokenizer(base)
+    return base
 
 
 def _check_architecture(config: ModelConfig) -> None:

@@ -243,6 +243,17 @@ def test_a_failed_request_ends_its_own_samples_and_no_others(tiny):
     assert tiny.metric("vllm:request_success_total", finished_reason="length") == finished + 1
 
 
+def test_spread_draws_no_more_than_the_queue_holds_and_ends_with_its_caller(tiny):
+    body = LONG | {"spread": 1, "n": 2 * CAPACITY - 1}
+    usage = tiny.http.post("/v1/completions", json=body | {"max_tokens": 1}).json()["usage"]
+    assert usage["spread"]["drawn"] - usage["spread"]["dropped"] == body["n"]
+    finished = tiny.metric("vllm:request_success_total", finished_reason="length")
+    with pytest.raises(httpx.ReadTimeout):
+        tiny.http.post("/v1/completions", json=body, timeout=0.3)
+    assert tiny.becomes_idle()
+    assert tiny.metric("vllm:request_success_total", finished_reason="length") == finished
+
+
 def test_a_stopped_engine_fails_the_probes(tiny):
     engine, stopped_at = tiny.engine(), time.monotonic()
     engine.send_signal(signal.SIGSTOP)

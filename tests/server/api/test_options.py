@@ -51,7 +51,7 @@ BIAS = {"504": 3.0, "6403": -2.0}
         ({"model": "creative"}, {"gamma": CREATIVE["gamma"]}),
         ({"model": "creative", "gamma": 0.7}, {"gamma": 0.7}),
         ({"model": "pair:instruct", "truncate": True}, {"gamma": 1}),
-        ({"model": "pair:diverse"}, {"gamma": 0.5}),
+        ({"model": "pair:diverse"}, {"gamma": 1}),
         ({"top_p": 1}, {"gamma": 0.5, "top_p": 0.95}),
         ({"truncate": False}, {"gamma": 0.5, "top_p": 2}),
         ({"top_p": 0.8, "temperature": 1.3}, {"gamma": 0.5, "top_p": 0.8, "temperature": 1.3}),
@@ -103,7 +103,7 @@ def test_one_model_alone_ignores_the_operators_defaults(name):
     pair = PairConfig.parse({"base": BASE, "expose_base": True, "defaults": defaults})
     options = extra_names(["pair"], pair)[name].options({})
     plan = Plan.of(SamplingParams(extra_args=options), pair)
-    assert (plan.weight, plan.spread, plan.options.typical_p) == (0, 0, 1)
+    assert (plan.weight, plan.options.spread, plan.options.typical_p) == (0, 0, 1)
     assert plan.reads_base != plan.reads_instruct == (name == "pair:instruct")
 
 
@@ -164,22 +164,6 @@ def test_replies_show_the_settings_that_took_effect(client, fields, expected):
     assert {reply.model} == {chunk.model for chunk in chunks} == {fields.get("model", "pair")}
 
 
-def test_a_group_steers_a_later_request_from_a_word_and_from_its_kin(client):
-    words = " forest", " woods", " kitchen"
-    forest, woods, kitchen = AutoTokenizer.from_pretrained(INSTRUCT).encode("".join(words))
-
-    def complete(allowed, max_tokens, **fields):
-        fields |= {"allowed_token_ids": allowed, "truncate": False}
-        request = {"prompt": "She went to the", "max_tokens": max_tokens, "logprobs": 3}
-        reply = client.completions.create(model="pair:diverse", **request, extra_body=fields)
-        return reply.choices[0].logprobs.top_logprobs[0]
-
-    complete([forest], 2, group="walk")
-    alone, steered = (complete([forest, woods, kitchen], 1, group=g) for g in (None, "walk"))
-    moves = [steered[word] - alone[word] for word in words]
-    assert moves[0] + 1 < moves[1] < moves[2] - 1
-
-
 BAD_GAMMAS = ["high", "0.5", True, float("nan"), float("inf"), [1, 2], -0.1, 1.1]
 BAD = [
     *(({"gamma": gamma}, "gamma") for gamma in BAD_GAMMAS),
@@ -187,6 +171,8 @@ BAD = [
     ({"control_tokens": "drop"}, "control_tokens"),
     ({"spread": 1.5}, "spread"),
     ({"group": 7}, "group"),
+    ({"avoid": "one text"}, "avoid"),
+    ({"xtc_probability": 2}, "xtc_probability"),
     ({"model": "pair:instruct", "spread": 1}, "spread"),
     ({"truncate": "no"}, "truncate"),
     ({"gamma": 0.3, "vllm_xargs": {"gamma": 0.4}}, "gamma"),

@@ -199,7 +199,7 @@ def test_min_gamma_bounds_every_route(tiny_folders):
             for fields in beyond:
                 reply = server.http.post(path, json=body | fields)
                 assert reply.status_code == 400, (path, fields)
-                assert "this server" in reply.json()["error"]["message"]
+                assert "server" in reply.json()["error"]["message"]
             assert server.http.post(path, json=body | {"model": "pair:diverse"}).status_code == 404
 
 

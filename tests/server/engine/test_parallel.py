@@ -8,7 +8,6 @@ import pytest
 from benchmarks.harness import Server
 from tests.server.engine.engines import MIXED, STORY, TOLERANCE, request
 from tests.server.oracle import Oracle
-from tests.server.spread_oracle import SpreadOracle
 from tests.server.tiny import tiny_pair
 
 
@@ -18,7 +17,6 @@ from tests.server.tiny import tiny_pair
 def test_two_ranks(tmp_path, kind):
     instruct, base = tiny_pair(tmp_path, base={"hidden_size": 32, "num_hidden_layers": 3})
     oracle = Oracle(instruct, base)
-    spread = SpreadOracle(oracle)
     prompt = oracle.tokenizer.encode(f"<|im_start|>{STORY * 3}")
     cases = [*MIXED, {"base_prompt": "Once"}, {"base_prompt": STORY * 4}]
     flags = f"""
@@ -26,9 +24,9 @@ def test_two_ranks(tmp_path, kind):
         --max-num-batched-tokens 40 --max-num-seqs 8 --model-impl transformers
     """.split()
 
-    def complete(seed, case, pinned=True):
+    def complete(seed, case):
         body = {"prompt": prompt, "max_tokens": 8, "logprobs": 0, "return_token_ids": True}
-        rank = {"X-data-parallel-rank": str(seed % 2)} if kind == "data" and pinned else {}
+        rank = {"X-data-parallel-rank": str(seed % 2)} if kind == "data" else {}
         reply = server.http.post("/v1/completions", json=body | case | {"seed": seed}, headers=rank)
         assert reply.is_success, server.log[-5000:]
         (choice,) = reply.json()["choices"]
@@ -37,15 +35,7 @@ def test_two_ranks(tmp_path, kind):
         choices = [SimpleNamespace(token_ids=choice["token_ids"], logprobs=logprobs)]
         return SimpleNamespace(prompt_token_ids=prompt, outputs=choices), request(**case)
 
-    def steered(group):
-        """The second reply's error, with the first as its sibling on whichever replica."""
-        case = {"spread": 1.0, "group": group, "top_k": 40, "ignore_eos": True}
-        (first, _), (second, params) = (complete(seed, case, pinned=False) for seed in (0, 1))
-        earlier = [(prompt, first.outputs[0].token_ids[:-1])]
-        return spread.worst_error(prompt, second.outputs[0], params, lambda t: earlier)
-
     with Server(*flags, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as server:
         with ThreadPoolExecutor(len(cases)) as pool:
             replies = list(pool.map(complete, range(len(cases)), cases))
         assert all(oracle.worst_error(*reply) < TOLERANCE for reply in replies)
-        assert max(map(steered, "abc")) < 2 * TOLERANCE

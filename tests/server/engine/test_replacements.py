@@ -30,7 +30,7 @@ def run_batch(llm):
         {"allowed_token_ids": few, "repetition_penalty": 3.0, "frequency_penalty": 1.0},
         {"allowed_token_ids": few, "bad_words": ["a a", "door"], "presence_penalty": -1.0},
         {"structured_outputs": StructuredOutputsParams(regex="[a-f]{40}"), "gamma": 1.0},
-        {"spread": 1.0, "n": 2, "top_k": 50},
+        {"xtc_probability": 0.5, "n": 2, "top_k": 50},
     ]
     params = [request(seed, max_tokens=4, **case) for seed, case in enumerate(cases)]
     outputs = llm.generate([STORY * 2, *[STORY] * 5], params, use_tqdm=False)

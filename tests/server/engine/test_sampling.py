@@ -37,6 +37,9 @@ OPTIONS = [
     {"logit_bias": {2: 9.0, 1: 9.0}, "ignore_eos": True},
     {"logit_bias": {2: 9.0, 1: 9.0}, "ignore_eos": True, "control_tokens": "mix"},
     {"allowed_token_ids": [1, 3, 4], "gamma": 0.0},
+    {"xtc_probability": 1.0, "xtc_threshold": 0.05, "top_k": 5},
+    {"xtc_probability": 0.5, "min_p": 0.2, "gamma": 1.0},
+    {"xtc_probability": 1.0, "top_k": 3, "logit_bias": {2: 9.0}, "ignore_eos": True},
     {"base_only": True},
     {"base_only": True, "temperature": 0},
     {"n": 3},
@@ -115,7 +118,7 @@ def test_a_seed_whose_samples_would_count_past_64_bits_is_refused(llm):
 def test_sampling_in_chunks_changes_nothing(llm, monkeypatch):
     from conformative_server.engine import sampler
 
-    cases = [*OPTIONS[:8], {"logprobs": 3}, {"logprobs": None}, {"spread": 1.0, "n": 2}]
+    cases = [*OPTIONS[:8], {"logprobs": 3}, {"logprobs": None}, {"xtc_probability": 0.5, "n": 2}]
 
     def sample():
         llm.reset_prefix_cache()

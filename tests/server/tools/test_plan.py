@@ -68,10 +68,10 @@ def test_the_command_prints_both_estimates_and_a_command(tmp_path, capsys):
     assert main([llama, "--base", llama, "--gpus", "3", "--gpu-memory", "80"]) == 0
     lines = capsys.readouterr().out.splitlines()
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "-size 3" in line]
-    # Of 73.6 GiB, 2.73 is working memory. A request takes 1 GiB in the pair and half that alone.
+    # Of 73.6 GiB, 3.5 is working memory. A request takes 1 GiB in the pair and half that alone.
     assert [(row[0], row[2], row[4]) for row in rows[:4:2]] == [
         ("pair", "29.9", "120"),
-        ("instruct alone", "15.0", "333"),
+        ("instruct alone", "15.0", "330"),
     ]
     flags = ["--base", llama, "--data-parallel-size", "3", "--max-model-len", "4096"]
     assert shlex.split(lines[-1]) == ["conformative", "serve", llama, *flags]

@@ -25,7 +25,8 @@ async function connect() {
   const { instruct, base, settings } = card.conformative;
   for (const id of SLIDERS) if (!model && !$(id).dataset.moved) $(id).value = settings[id];
   model = card.id;
-  $("pair").textContent = `${instruct}, alone and mixed with ${base}`;
+  $("gamma").disabled = !base;
+  $("pair").textContent = base ? `${instruct}, alone and mixed with ${base}` : instruct;
   showRequest();
 }
 

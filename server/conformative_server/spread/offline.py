@@ -1,0 +1,37 @@
+"""Runs a search in `vllm.LLM`, which shows no sample until it ends, so spares are drawn whole."""
+
+from typing import Any
+
+from vllm import LLM
+
+from conformative_server.spread.search import Search
+
+
+class SpreadingLLM(LLM):
+    """Relies on `generate` and `chat` passing both methods. Guarded by TestOffline."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._searches: dict[str, Search] = {}
+
+    def _add_request(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> str:
+        if not (search := Search.of(params, self.model_config, prompt)):
+            return super()._add_request(prompt, params, *args, **kwargs)
+        search.join(caller=(id(self),), address=None)
+        wider = search.candidate(0, params.n + search.num_spare(params.n))
+        request_id = super()._add_request(prompt, wider, *args, **kwargs)
+        self._searches[request_id.partition("-")[0]] = search  # less vLLM's random suffix
+        return request_id
+
+    def _run_engine(self, *args: Any, **kwargs: Any) -> list[Any]:
+        outputs = super()._run_engine(*args, **kwargs)
+        searches, self._searches = self._searches, {}
+        for output in outputs:
+            if search := searches.get(output.request_id):
+                openings = [search.opening().read(sample) for sample in output.outputs]
+                best, _ = search.choose(openings, search.params.n)
+                search.keep([openings[i] for i in best])
+                output.outputs = [output.outputs[i] for i in best]
+                for index, sample in enumerate(output.outputs):
+                    search.hand_over(sample, index)
+        return outputs
