@@ -2,11 +2,9 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
-from uuid import uuid4
 
-from conformative_client.bodies import build_request, for_model, grouped, sample_seed
 from conformative_client.endpoint import Endpoint
+from conformative_client.jobs import Job, Jobs
 from conformative_client.progress import Progress
 from conformative_client.prompts import Prompt
 from conformative_client.replies import Completion, Fatal, Rejected
@@ -16,13 +14,6 @@ from conformative_client.settings import Server
 from conformative_client.writer import Log, open_logs
 
 _MAX_FAILING_STREAK = 50  # prompts
-
-
-class _Job(NamedTuple):
-    prompt: Prompt
-    sample_index: int
-    path: str
-    body: dict[str, Any]
 
 
 class Batch:
@@ -50,7 +41,7 @@ class Batch:
                 self._progress.notify(f"the folder holds {num_beyond} samples more, and keeps them")
             del held
             self._failed_before = {failure.prompt_id for failure in self._run.failures()}
-            jobs = self._jobs(prompts, stored)
+            jobs = iter(Jobs(self._run, self._manifest, prompts, stored))
             self._progress.start(len(stored), total, self._concurrency)
             cause = None
             try:
@@ -71,35 +62,36 @@ class Batch:
                 self._run,
             )
 
-    def _jobs(self, prompts: Sequence[Prompt], stored: set[tuple[str, int]]) -> Iterator[_Job]:
-        """Prompt by prompt, so that each one's samples find it in the server's prefix cache."""
-        model, batch = self._manifest.model, uuid4().hex  # so that no other run steers this one
-        for prompt in prompts:
-            path, body = build_request(prompt, self._manifest.settings)
-            body = grouped(for_model(body, model), prompt, model, batch)
-            for index in range(self._manifest.n):
-                if (prompt.id, index) not in stored:
-                    seed = {"seed": sample_seed(body["seed"], index)} if "seed" in body else {}
-                    yield _Job(prompt, index, path, body | seed)
-
-    async def _work(self, jobs: Iterator[_Job], samples: Log, failures: Log) -> None:
+    async def _work(self, jobs: Iterator[list[Job]], samples: Log, failures: Log) -> None:
         async with self._endpoint.connect() as client:
-            for job in jobs:
-                try:
-                    completion = await self._sender.send(client, job.path, job.body)
-                except (Rejected, Fatal) as error:
-                    index, problem = job.sample_index, str(error)
-                    failures.append(Failure(prompt_id=job.prompt.id, index=index, error=problem))
-                    if isinstance(error, Fatal):
-                        raise
-                    self._note_failure(job.prompt.id, problem)
-                else:
-                    samples.append(_sample(job, completion))
-                    self._failing_streak.clear()
-                    for field in set(completion.ignored) - self._ignored:
-                        self._ignored.add(field)
-                        self._progress.notify(f'the server ignores "{field}"')
-                    self._progress.sampled(completion.completion_tokens or 0)
+            for series in jobs:
+                texts: list[str] = []
+                for job in series:
+                    results: Sequence[Completion | Exception]
+                    try:
+                        results = await self._sender.send(client, job.path, job.after(texts))
+                    except (Rejected, Fatal) as error:
+                        results = [error] * len(job.indices)
+                    for index, result in zip(job.indices, results, strict=True):
+                        if isinstance(result, Completion):
+                            samples.append(_sample(job, index, result))
+                            texts.append(result.text)
+                            self._note_sample(result)
+                            continue
+                        problem = str(result)
+                        failures.append(
+                            Failure(prompt_id=job.prompt.id, index=index, error=problem)
+                        )
+                        if isinstance(result, Fatal):
+                            raise result
+                        self._note_failure(job.prompt.id, problem)
+
+    def _note_sample(self, completion: Completion) -> None:
+        self._failing_streak.clear()
+        for field in set(completion.ignored) - self._ignored:
+            self._ignored.add(field)
+            self._progress.notify(f'the server ignores "{field}"')
+        self._progress.sampled(completion.completion_tokens or 0)
 
     def _note_failure(self, prompt_id: str, problem: str) -> None:
         self._progress.failed(prompt_id, problem)
@@ -111,11 +103,11 @@ class Batch:
             raise Fatal(f"{len(self._failing_streak)} prompts in a row failed, with {problem}")
 
 
-def _sample(job: _Job, completion: Completion) -> Sample:
+def _sample(job: Job, index: int, completion: Completion) -> Sample:
     prompt = job.prompt
     fields = {
         "prompt_id": prompt.id,
-        "index": job.sample_index,
+        "index": index,
         "prompt": prompt.prompt,
         "incipit": prompt.incipit,
         "text": prompt.incipit + completion.text,

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from conformative import UserError
-from conformative_client.conversations import Turn, transcript
+from conformative_client.conversations import Turn
 from conformative_client.prompts import Prompt
 from conformative_client.questions import INPUTS, JOINT, SYSTEMS
 from conformative_client.run import ServedModel
 from conformative_client.settings import OPTIONS, Format, Settings
-from conformative_server.options import Options  # needs pydantic alone
+from conformative_server.options import SHARED, Options  # needs pydantic alone
 
 PAPER_TEMPLATES: dict[Format, str] = {
     "chat": "Writing prompt: {prompt}\n\nWrite a story",
@@ -25,7 +25,7 @@ SEED_RANGE = 2**31  # what every server, JavaScript and a spreadsheet all hold e
 _HAVE_OPTIONS = {"model", "gamma", "temperature", "top_p", "max_tokens", "seed"}
 _FIXED = {"n": 1, "stream": False, "echo": False, "prompt": None, "messages": None}
 # Another server would ignore these without a word, and so return ordinary samples.
-_ONLY_OURS = Options.model_fields.keys() - {"gamma", "truncate", "typical_p"}
+_ONLY_OURS = Options.model_fields.keys() - {"gamma", *SHARED}
 
 
 def check_settings(settings: Settings) -> None:
@@ -98,13 +98,9 @@ def for_model(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
     return {name: value for name, value in body.items() if name != "gamma"}
 
 
-def grouped(body: dict[str, Any], prompt: Prompt, model: ServedModel, batch: str) -> dict[str, Any]:
-    """Under spread, make siblings of a batch's samples of one prompt, whatever their incipits."""
-    options = model.settings | _with_xargs(body)
-    if not options.get("spread") or options.get("group"):
-        return body
-    asked = transcript(prompt.prompt, prompt.messages)
-    return body | {"group": f"{batch}/{hashlib.sha256(asked.encode()).hexdigest()}"}
+def sent_options(body: Mapping[str, Any], model: ServedModel) -> dict[str, Any]:
+    """The body's fields over the options that the model's name implies."""
+    return model.settings | _with_xargs(body)
 
 
 def conversation(prompt: Prompt, settings: Settings) -> list[Turn]:

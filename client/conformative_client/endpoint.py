@@ -18,7 +18,7 @@ from conformative_client.replies import (
     Rejected,
     Transient,
     error_text,
-    parse_completion,
+    parse_completions,
     retry_after_s,
 )
 from conformative_client.run import ServedModel
@@ -79,8 +79,11 @@ class Endpoint:
         if model not in await self._models(client):
             raise Fatal(f'the server came back with something else in place of "{model.id}"')
 
-    async def complete(self, client: httpx.AsyncClient, path: str, body: Any) -> Completion:
-        return parse_completion(await self._send(client, "POST", path, body))
+    async def complete(
+        self, client: httpx.AsyncClient, path: str, body: Any
+    ) -> list[Completion | Rejected]:
+        response = await self._send(client, "POST", path, body)
+        return parse_completions(response, body.get("n", 1))
 
     async def _models(self, client: httpx.AsyncClient) -> list[ServedModel]:
         response = await self._send(client, "GET", "models", timeout_s=_PROMPT_REPLY_S)

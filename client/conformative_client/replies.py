@@ -55,6 +55,7 @@ class _Choice(BaseModel):
     finish_reason: str | None = None
     stop_reason: Any = None  # vLLM's: the stop string, which the text lacks
     logprobs: Any = None
+    token_ids: list[int] | None = None
 
 
 class _Usage(BaseModel):
@@ -72,12 +73,26 @@ class _Reply(BaseModel):
     conformative: _Settings = _Settings()
 
 
-def parse_completion(response: httpx.Response) -> Completion:
+def parse_completions(response: httpx.Response, n: int) -> list[Completion | Rejected]:
     try:
         reply = _Reply.model_validate_json(response.content)
     except ValidationError:
         raise Transient(f"not a completion: {error_text(response)}", response.status_code) from None
-    choice, usage = reply.choices[0], reply.usage or _Usage()
+    if len(reply.choices) < n:
+        raise Transient(f"the reply has {len(reply.choices)} of {n} samples", response.status_code)
+    results: list[Completion | Rejected] = []
+    for choice in reply.choices[:n]:
+        usage = reply.usage or _Usage()
+        if n > 1:  # The reply's own count is of them all.
+            usage = usage.model_copy(update={"completion_tokens": len(choice.token_ids or ())})
+        try:
+            results.append(_completion(choice, usage, reply.conformative.ignored))
+        except Rejected as error:
+            results.append(error)
+    return results
+
+
+def _completion(choice: _Choice, usage: _Usage, ignored: list[str]) -> Completion:
     message, finish_reason = choice.message, choice.finish_reason
     ending = Ending.BROKEN if finish_reason is None else ending_of(finish_reason)
     # A vLLM server that is shutting down answers 200, with the text so far and "abort".
@@ -104,7 +119,7 @@ def parse_completion(response: httpx.Response) -> Completion:
         usage.prompt_tokens,
         usage.completion_tokens,
         {name: value for name, value in extras.items() if value},
-        reply.conformative.ignored,
+        ignored,
     )
 
 

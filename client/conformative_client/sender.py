@@ -38,8 +38,10 @@ class Sender:
         self._num_in_flight = self._num_withheld = self._num_replies = 0
         self._may_have_restarted = False
 
-    async def send(self, client: httpx.AsyncClient, path: str, body: Any) -> Completion:
-        """Raises `Rejected` if this sample cannot be had, and `Fatal` if none can."""
+    async def send(
+        self, client: httpx.AsyncClient, path: str, body: Any
+    ) -> list[Completion | Rejected]:
+        """Raises `Rejected` if this request cannot succeed, and `Fatal` if none can."""
         num_failures = 0
         while True:
             try:
@@ -55,18 +57,20 @@ class Sender:
                 self._on_retry(str(error))
                 await asyncio.sleep(max(error.retry_after_s, self._backoff_s(num_failures)))
 
-    async def _attempt(self, client: httpx.AsyncClient, path: str, body: Any) -> Completion:
+    async def _attempt(
+        self, client: httpx.AsyncClient, path: str, body: Any
+    ) -> list[Completion | Rejected]:
         await self._slots.acquire()
         self._num_in_flight += 1
         num_freed = 1
         try:
             if self._may_have_restarted:
                 await self._confirm_model(client)
-            completion = await self._endpoint.complete(client, path, body)
+            completions = await self._endpoint.complete(client, path, body)
             self._num_replies += 1
             if self._num_withheld and self._num_replies % _REPLIES_PER_REGAINED_SLOT == 0:
                 num_freed = 2
-            return completion
+            return completions
         except Transient as error:
             if error.status != 429 or self._num_in_flight == 1:
                 raise

@@ -27,10 +27,13 @@ class RequestOptions(_Options):
 
     spread: float | None = Field(default=None, ge=0, le=1)
     group: str | None = Field(default=None, min_length=1)
+    avoid: list[str] | None = None
     control_tokens: Literal["keep", "mix"] | None = None
     base_context: Literal["plain", "same"] | None = None
     truncate: bool | None = None
     typical_p: float | None = Field(default=None, gt=0, le=1)
+    xtc_probability: float | None = Field(default=None, ge=0, le=1)
+    xtc_threshold: float | None = Field(default=None, ge=0, le=1)
     mix_before_truncation: bool | None = None
     mix_reasoning: bool | None = None
     base_only: bool | None = None

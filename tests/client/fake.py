@@ -55,7 +55,7 @@ def pair_cards(name="pair", base="org/base", gamma=0.5):
         "base_revision": "2",
     }
     names = {name: {"gamma": gamma}, f"{name}:instruct": {"gamma": 1.0}, f"{name}:base": {}}
-    names[f"{name}:diverse"] = {"gamma": 0.5, "spread": 1.0}
+    names[f"{name}:diverse"] = {"gamma": 1.0, "spread": 1.0}
     return [{"id": id, "conformative": {**pair, "settings": s}} for id, s in names.items()]
 
 
@@ -169,6 +169,10 @@ class FakeServer:
 def _completion(body, text):
     content = {"message": {"content": text}} if "messages" in body else {"text": text}
     choices = [{"index": 0, "finish_reason": "stop", **content}]
+    if body.get("n", 1) > 1:
+        others = (_completion(body | {"n": 1}, f"{text} {i}") for i in range(1, body["n"]))
+        choices += [other.body["choices"][0] for other in others]
+        choices = [choice | {"token_ids": [0] * (i + 1)} for i, choice in enumerate(choices)]
     usage = {"prompt_tokens": 7, "completion_tokens": len(text.split()) + 1}
     return Reply(200, {"model": body["model"], "choices": choices, "usage": usage})
 

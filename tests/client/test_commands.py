@@ -52,15 +52,18 @@ def test_every_option_reaches_the_request(conformative, fake, tmp_path):
 def test_each_request_option_has_a_flag(conformative, fake, tmp_path):
     (tmp_path / "p.txt").write_text("Rain\n")
     flags = r"""
-        --spread 0.5 --group g --control-tokens mix --base-context same --no-truncate
+        --spread 0.5 --group g --avoid Red --control-tokens mix --base-context same --no-truncate
         --typical-p 0.9 --mix-before-truncation --mix-reasoning --no-base-only --base-prompt Once
         --top-k 4 --min-p 0.1 --presence-penalty 1 --frequency-penalty -1 --repetition-penalty 1.2
-        --stop END --stop \n
+        --xtc-probability 0.5 --xtc-threshold 0.2 --stop END --stop \n
     """
     assert conformative("generate", "p.txt", "--url", fake.url, "--out", "r", *flags.split()) == 0
     assert {name: fake.bodies[0][name] for name in OPTIONS} == {
         "spread": 0.5,
         "group": "g",
+        "avoid": ["Red"],
+        "xtc_probability": 0.5,
+        "xtc_threshold": 0.2,
         "control_tokens": "mix",
         "base_context": "same",
         "truncate": False,

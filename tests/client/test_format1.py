@@ -26,15 +26,20 @@ def test_it_exports_whole(old):
 
 
 @pytest.mark.parametrize("fields", [False, True])
-def test_it_resumes_with_the_samples_that_it_would_have_had(sample, fake, old, fields):
+def test_it_resumes_and_avoids_the_samples_that_it_has(sample, fake, old, fields):
     path = old / "run/samples.jsonl"
     whole = lines(path)
-    path.write_text("".join(json.dumps(line) + "\n" for line in whole if line["index"] == 0))
+    kept = [line for line in whole if line["index"] == 0]
+    path.write_text("".join(json.dumps(line) + "\n" for line in kept))
     options = {"top_k": 40, "spread": 0.5}
     prompts = read_prompts(old / "prompts.jsonl", last_reply="continue")
     sample(prompts, old / "run", n=3, **(options if fields else {"extra_body": options}))
-    assert len(fake.bodies) == 6
-    assert sorted(map(str, lines(path))) == sorted(map(str, whole))
+    assert sorted(body["avoid"] for body in fake.bodies) == sorted(
+        [line["text"].removeprefix(line["incipit"])] for line in kept
+    )
+    assert lines(path)[:3] == kept
+    drawn = {"text": 0, "seed": 0, "completion_tokens": 0}
+    assert {str(line | drawn) for line in lines(path)} == {str(line | drawn) for line in whole}
 
 
 def test_tasks_that_were_begun_from_one_column_go_on_so(sample, fake, old):

@@ -39,18 +39,28 @@ def test_a_model_name_keeps_its_own_gamma(sample, fake):
 @pytest.mark.parametrize(
     "given", [{"model": "pair:diverse"}, {"spread": 0.5}, {"extra_body": {"spread": 0.5}}]
 )
-def test_under_spread_a_prompts_samples_are_a_group_of_this_run_alone(
-    sample, fake, tmp_path, given
-):
+def test_under_spread_samples_come_together_and_a_top_up_avoids_them(sample, fake, given):
+    held = list(sample(["Rain", "Snow"], n=3, concurrency=1, **given).samples())
+    assert [(s.index, s.completion_tokens) for s in held[:3]] == [(0, 1), (1, 2), (2, 3)]
+    run = sample(["Rain", "Snow"], n=70, concurrency=1, **given)
+    assert [body["n"] for body in fake.bodies] == [3, 3, 64, 3, 64, 3]
+    snow = [s.text for s in run.samples() if s.prompt == "Snow"]
+    assert [body["avoid"] for body in fake.bodies[4:]] == [snow[:3], snow[:67]]
+    assert len({body["seed"] for body in fake.bodies}) == 6
+
+
+def test_under_spread_a_conversations_rows_are_a_group_of_this_run_alone(sample, fake, tmp_path):
     prompts = [Prompt("Rain", incipit="It"), Prompt("Rain", incipit="So"), Prompt("Snow")]
     for name in "ab":
-        sample(prompts, tmp_path / name, n=2, concurrency=1, **given)
-    assert list(Counter(body["group"] for body in fake.bodies).values()) == [4, 2, 4, 2]
+        sample(prompts, tmp_path / name, concurrency=1, spread=1)
+    assert list(Counter(body.get("group") for body in fake.bodies).values()) == [2, 2, 2]
 
 
-def test_under_spread_conversations_that_end_alike_are_two_groups(sample, fake):
-    sample([{"system": who, "instruction": "Speak."} for who in ("A crow", "A mole")], spread=1)
-    assert len({body["group"] for body in fake.bodies}) == 2
+def test_under_spread_conversations_that_end_alike_avoid_only_their_own(sample, fake):
+    prompts = [{"system": who, "instruction": "Speak."} for who in ("A crow", "A mole")]
+    held = [[s.text] for s in sample(prompts, spread=1, concurrency=1).samples()]
+    sample(prompts, spread=1, concurrency=1, n=2)
+    assert [body["avoid"] for body in fake.bodies[2:]] == held
 
 
 @pytest.mark.parametrize(
