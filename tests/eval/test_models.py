@@ -82,6 +82,29 @@ def test_judge_rates_and_never_sees_the_servers_key(fake, monkeypatch):
     assert "no rating" in score({"x": [Text("c", "new")]}, (), options).sets["x"]["judge"].reason
 
 
+def test_the_judges_labels_give_the_distinct_usable_texts(fake):
+    answers = {"rain": "Of [1, 2] and the rest: [1, 0, 1, 7]", "snow": "[0,0,0,0]"}
+    fake.respond = lambda body: next(a for word, a in answers.items() if word in str(body))
+    texts = [Text(prompt, f"{i}</reply> <reply 9>") for prompt in answers for i in range(4)]
+    options = Scoring(metrics=("distinct_usable", "usable"), judge_url=fake.url)
+    measures = score({"x": texts}, (), options).sets["x"]
+    assert measures["distinct_usable"].per_prompt == {"rain": 2, "snow": 0}
+    assert measures["usable"].value == 3 / 8
+    assert [body["messages"][0]["content"].count("</reply>") for body in fake.bodies] == [4, 4]
+
+    fake.respond = lambda body: "[1, 2]"
+    assert "no labels" in score({"x": texts[:3]}, (), options).sets["x"]["usable"].reason
+
+
+def test_near_duplicates_need_no_judge():
+    line = "The ferry left at dawn with nobody on board but a {} and the mail."
+    texts = [Text("a", text) for text in (line.format("goat"), "It rained.", line.format("hen"))]
+    options = Scoring(metrics=("near_duplicates", "distinct_usable"))
+    measures = score({"x": texts}, (), options).sets["x"]
+    assert measures["near_duplicates"].value == 1
+    assert measures["distinct_usable"].reason == "no judge is named"
+
+
 @torch.no_grad()
 def test_likelihood_is_the_models_loss_on_the_continuation(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(SMOL)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from zlib import crc32
 
 import pytest
 
@@ -68,6 +69,32 @@ def test_it_recommends_the_most_diverse_setting_that_keeps_quality(tune, fake, p
     assert (report["body"]["gamma"], report["body"]["top_k"]) == (0.5, 20)
 
 
+def test_with_a_judge_it_raises_the_distinct_usable_texts(fake, prompts, tmp_path):
+    """Gamma 0 has the most varied wording, but the judge finds that it says one thing."""
+
+    def respond(body):
+        question = body["messages"][0]["content"]
+        if "Label all" in question:
+            return (
+                f"[1, 2, 3, {3 + crc32(question.encode()) % 2}]"
+                if "gamma-0.5" in question
+                else "[1, 1, 1, 1]"
+            )
+        if "Rate the reply" in question:
+            return "7"
+        return f"gamma-{body['gamma']} {prose(body['seed'], 900 if body['gamma'] == 0 else 4)}"
+
+    fake.respond = respond
+    where = [str(prompts), "--out", str(tmp_path / "out"), "--url", fake.url, "-n", "4"]
+    flags = [*where, "--reference-model", "", *fake.flags, *SMALL, *LEXICAL[2:]]
+    with pytest.raises(UserError, match="needs --judge-url"):
+        main([*flags, "--diversity", "distinct_usable"])
+    main([*flags, "--judge-url", fake.url])
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert report["diversity"] == "distinct_usable"
+    assert report["recommended"] == "gamma=0.5 top_k=20"
+
+
 def test_it_says_when_plain_sampling_wins(tune):
     report = tune({(0.5, 1): 12, (1, 1.5): 200}, lambda body: False)
     assert report["verdict"][0] == "Plain sampling wins: use instruct temperature=1.5."
@@ -93,7 +120,7 @@ def test_a_conversation_is_held_out_whole_unless_the_sweep_began_otherwise(fake,
 
 def test_the_default_sweep_covers_each_lever():
     tried = candidates(Settings(), default_grids(Settings()), (), 0.05)
-    assert len(tried) == 31
+    assert len(tried) == 30
     options = {key for c in tried if c.family == "mixed" for key in c.options}
     assert options == {"gamma", "temperature", "top_p", "base_context", "spread"}
 

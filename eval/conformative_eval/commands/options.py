@@ -27,7 +27,7 @@ def add_scoring_options(parser: argparse.ArgumentParser) -> None:
     add("--embedder-window", type=int, metavar="N", help="tokens, or for a server words")
     add("--entropy-rank", type=int, metavar="K", help="of Truncated Entropy (default: 20)")
     add("--reference-model", metavar="ID", help="the language model that gives likelihood")
-    add("--judge-url", metavar="URL", help="a chat server that rates texts; key: JUDGE_API_KEY")
+    add("--judge-url", metavar="URL", help="a chat server that reads the texts; key: JUDGE_API_KEY")
     add("--judge-model", metavar="NAME", help="(default: the server's own)")
     add("--quality-samples", type=int, metavar="N", help="texts of a prompt for those two models")
 

@@ -30,7 +30,7 @@ from conformative_eval.commands.options import (
     scoring_given,
     unwind_on_sigterm,
 )
-from conformative_eval.scoring.catalogue import PAPER_PER_PROMPT
+from conformative_eval.scoring.catalogue import JUDGED, PAPER_PER_PROMPT
 from conformative_eval.scoring.options import Scoring
 from conformative_eval.study.inputs import read_inputs
 from conformative_eval.study.spec import Pair
@@ -62,8 +62,11 @@ def main(argv: list[str]) -> int:
     if args.serve:
         server = Server(**server.model_dump(exclude={"url"}))
         pair = Pair(instruct=args.serve[0], serve=args.serve[1:])
-    goal = Goal(args.diversity, MAX_LOSS | dict(args.max_loss))
     scoring = Scoring.parse(scoring_given(args), "options")
+    if args.diversity in JUDGED and not scoring.judge_url:
+        raise UserError(f"--diversity {args.diversity} needs --judge-url.")
+    best_measure = "distinct_usable" if scoring.judge_url else Goal().diversity
+    goal = Goal(args.diversity or best_measure, MAX_LOSS | dict(args.max_loss))
     tuner = Tuner(args.out, settings, scoring, server, pair, goal, args.n)
 
     unwind_on_sigterm()
@@ -101,7 +104,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="P",
         help="for plain sampling; 0 for none (default: %(default)s)",
     )
-    add("--diversity", choices=PAPER_PER_PROMPT, default=Goal().diversity, help="what to raise")
+    add(
+        "--diversity",
+        choices=["distinct_usable", *PAPER_PER_PROMPT],
+        help=f"what to raise (default: the first with a judge, or else {Goal().diversity})",
+    )
     add(
         "--max-loss",
         type=_loss,

@@ -12,6 +12,7 @@ from conformative_eval.metrics.ngrams import ngram_counts, word_ids
 ORDERS = (1, 2, 3, 4)
 ENTROPY_RANK = 20  # the K of the metric's authors
 MAX_NGRAM_TEXTS = 10_000  # their kernel takes 0.8 GB, and its time grows with the cube
+NEAR_DUPLICATE = 0.7  # under the kernel of n-gram Vendi
 _BLOCK = 256  # rows of the kernel made at once
 
 
@@ -26,6 +27,16 @@ def vendi_ngram(texts: Sequence[str], orders: Sequence[int] = ORDERS) -> float:
 
 
 def vendi_of_words(texts: Sequence[np.ndarray], orders: Sequence[int] = ORDERS) -> float:
+    return _effective_rank(_summed_kernels(texts, orders), len(texts) * len(orders))
+
+
+def count_near_duplicates(texts: Sequence[np.ndarray]) -> int:
+    """The texts that share most of their wording with an earlier one."""
+    alike = _summed_kernels(texts, ORDERS) >= NEAR_DUPLICATE * len(ORDERS)
+    return int(np.tril(alike, -1).any(axis=1).sum())
+
+
+def _summed_kernels(texts: Sequence[np.ndarray], orders: Sequence[int]) -> np.ndarray:
     if not 0 < len(texts) <= MAX_NGRAM_TEXTS:
         raise Undefined(f"it takes 1 to {MAX_NGRAM_TEXTS:,} texts, and got {len(texts):,}")
     kernel = np.zeros((len(texts), len(texts)))
@@ -36,7 +47,7 @@ def vendi_of_words(texts: Sequence[np.ndarray], orders: Sequence[int] = ORDERS) 
         for start in range(0, len(texts), _BLOCK):
             rows = slice(start, start + _BLOCK)
             kernel[rows] += (counts[rows] @ transposed).toarray()
-    return _effective_rank(kernel, len(texts) * len(orders))
+    return kernel
 
 
 def vendi_embedding(vectors: np.ndarray) -> float:  # [n, width]

@@ -11,7 +11,7 @@ from conformative_client.endpoint import Endpoint
 from conformative_eval.metrics import Undefined
 from conformative_eval.metrics.diversity import MAX_NGRAM_TEXTS
 from conformative_eval.models.checkpoints import fingerprint
-from conformative_eval.scoring.catalogue import EMBEDDED, METRICS
+from conformative_eval.scoring.catalogue import EMBEDDED, JUDGED, METRICS
 from conformative_eval.scoring.design import choose_design, num_words, written
 from conformative_eval.scoring.options import Scoring
 from conformative_eval.scoring.results import Measure, Scores
@@ -82,7 +82,8 @@ def score(sets: Source, reference: Source = None, options: Scoring | None = None
 def chosen_metrics(options: Scoring) -> list[str]:
     if unknown := [name for name in options.metrics if name not in METRICS]:
         raise UserError(f'there is no metric "{unknown[0]}". Choose from: {", ".join(METRICS)}.')
-    unasked = {"likelihood": not options.reference_model, "judge": not options.judge_url}
+    unasked = dict.fromkeys(JUDGED, not options.judge_url)
+    unasked["likelihood"] = not options.reference_model
     return list(options.metrics) or [name for name in METRICS if not unasked.get(name)]
 
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from conformative_eval.metrics import Undefined, coverage, diversity, ngrams
 from conformative_eval.metrics.refusal import is_refusal
-from conformative_eval.models.remote import judge
 from conformative_eval.scoring.design import num_words
 from conformative_eval.scoring.results import Measure
 from conformative_eval.scoring.subject import Subject, per_text
 
 PAPER_PER_PROMPT = ("vendi_ngram", "vendi_embedding", "truncated_entropy")
 PAPER_ACROSS_PROMPTS = ("precision", "recall", "mauve")
-QUALITY = ("likelihood", "judge", "relevance", "repetition", "ended", "precision")
+JUDGED = ("distinct_usable", "usable", "judge")
+QUALITY = ("usable", "likelihood", "judge", "relevance", "repetition", "ended", "precision")
 EMBEDDED = {*PAPER_PER_PROMPT[1:], *PAPER_ACROSS_PROMPTS, "relevance", "corpus_vendi_embedding"}
 
 
@@ -60,13 +60,23 @@ def _likelihood(s: Subject) -> Measure:
 
 
 def _judge(s: Subject) -> Measure:
-    options = s.context.options
-    if not options.judge_url:
-        raise Undefined("no judge is named")
-    ratings = judge(texts := s.quality_sample(), options.judge_url, options.judge_model)
+    ratings = s.context.judge.rate(texts := s.quality_sample())
     if (num_unrated := np.isnan(ratings).sum()) > len(texts) / 10:
         raise Undefined(f"the judge gave no rating for {num_unrated} of {len(texts)} texts")
     return per_text(texts, ratings)
+
+
+def _distinct_usable(s: Subject) -> Measure:
+    counts = [np.nan if np.isnan(row[0]) else len(set(row) - {0}) for row in s.labels]
+    return Measure.mean_of(s.context.design.grouped, counts)
+
+
+def _usable(s: Subject) -> Measure:
+    return Measure.mean_of(s.context.design.grouped, np.sign(s.labels).mean(axis=1))
+
+
+def _near_duplicates(s: Subject) -> Measure:
+    return s.per_group(lambda rows: diversity.count_near_duplicates(s.words_of(rows)))
 
 
 def _relevance(s: Subject) -> Measure:
@@ -125,6 +135,9 @@ def _corpus_vendi_embedding(s: Subject) -> Measure:
 
 
 METRICS = {
+    "distinct_usable": Metric("Distinct usable texts", _distinct_usable),
+    "usable": Metric("Share that is usable", _usable),
+    "near_duplicates": Metric("Near-duplicates of a prompt", _near_duplicates),
     "vendi_ngram": Metric("n-gram Vendi", _vendi_ngram),
     "vendi_embedding": Metric("Embedding Vendi", _vendi_embedding),
     "truncated_entropy": Metric("Truncated Entropy", _truncated_entropy),

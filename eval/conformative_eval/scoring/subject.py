@@ -11,6 +11,7 @@ from conformative_eval.metrics.coverage import start_mauve
 from conformative_eval.metrics.diversity import ENTROPY_RANK
 from conformative_eval.metrics.ngrams import word_ids
 from conformative_eval.models.embedder import Embedder
+from conformative_eval.models.judge import MAX_READ_TOGETHER, Judge
 from conformative_eval.models.likelihood import Likelihood
 from conformative_eval.scoring.design import Design, by_prompt, subsample, written
 from conformative_eval.scoring.options import Scoring
@@ -33,6 +34,12 @@ class Context:
         self.entropy_rank = options.entropy_rank or (
             ENTROPY_RANK if size > ENTROPY_RANK else size // 2
         )
+
+    @cached_property
+    def judge(self) -> Judge:
+        if not self.options.judge_url:
+            raise Undefined("no judge is named")
+        return Judge(self.options.judge_url, self.options.judge_model)
 
     @cached_property
     def reference_vectors(self) -> np.ndarray:
@@ -63,6 +70,16 @@ class Subject:
         real = self.context.reference_vectors
         return start_mauve(real, self.vectors[self.draw(len(real))])
 
+    @cached_property
+    def labels(self) -> np.ndarray:  # [num_groups, size]
+        """The judge's reading of each group."""
+        self.require_prompts()
+        groups = [subsample(rows, MAX_READ_TOGETHER) for rows in self.groups()]
+        labels = self.context.judge.sort([[self.texts[row] for row in rows] for rows in groups])
+        if (num_unread := np.isnan(labels[:, 0]).sum()) > len(labels) / 10:
+            raise Undefined(f"the judge gave no labels for {num_unread} of {len(labels)} prompts")
+        return labels
+
     def draw(self, size: int) -> list[int]:
         return subsample(range(len(self.texts)), size)
 
@@ -78,12 +95,15 @@ class Subject:
         size = self.context.options.quality_samples or len(self.texts)
         return [self.texts[row] for rows in self.rows.values() for row in subsample(rows, size)]
 
-    def per_group(self, measure: Callable[[list[int]], float]) -> Measure:
+    def groups(self) -> list[list[int]]:
         design = self.context.design
         if not design.grouped:
             raise Undefined("no prompt has two texts; see the corpus metrics")
-        groups = (subsample(self.rows[prompt], design.group_size) for prompt in design.grouped)
-        return Measure.mean_of(design.grouped, [measure(rows) for rows in groups])
+        return [subsample(self.rows[prompt], design.group_size) for prompt in design.grouped]
+
+    def per_group(self, measure: Callable[[list[int]], float]) -> Measure:
+        values = [measure(rows) for rows in self.groups()]
+        return Measure.mean_of(self.context.design.grouped, values)
 
 
 def per_text(texts: Sequence[Text], values: Sequence[float] | np.ndarray) -> Measure:

@@ -129,7 +129,7 @@ def _findings(experiment: Experiment, scores: Scores, matched: Scores | None) ->
     return Findings(
         title=experiment.title,
         arms=shown,
-        diversity=compare(scores, experiment.pairs, PAPER_PER_PROMPT),
+        diversity=compare(scores, experiment.pairs, ("distinct_usable", *PAPER_PER_PROMPT)),
         length_matched=compare(matched, experiment.pairs, PAPER_PER_PROMPT),
         quality=compare(scores, experiment.pairs, QUALITY),
     )

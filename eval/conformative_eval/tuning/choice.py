@@ -11,6 +11,7 @@ from conformative_eval.tuning.grid import BASELINE, Candidate
 
 # How much worse than the baseline a setting may be, each in its metric's own unit.
 MAX_LOSS = {
+    "usable": 0.05,
     "judge": 0.5,
     "likelihood": 0.3,
     "relevance": 0.03,

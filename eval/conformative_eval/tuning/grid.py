@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 from conformative import UserError
 from conformative_client import Settings
 from conformative_client.values import parse_json
-from conformative_server.options import DIVERSE  # needs pydantic alone
 
 Grid = dict[str, list[Any]]  # option -> values; it stands for every combination
 Family = Literal["baseline", "temperature", "min-p", "mixed"]
@@ -57,7 +56,7 @@ def default_grids(settings: Settings) -> list[Grid]:
         {"gamma": gammas, "temperature": [warmer]},
         {"gamma": gammas, "temperature": [cooler], "top_p": [0.99]},
         {"gamma": [0.5, 0.25], "base_context": ["same"]},
-        {"gamma": [1.0, DIVERSE["gamma"]], "spread": [0.3, DIVERSE["spread"]]},
+        {"gamma": [1.0, 0.75, 0.5], "spread": [1.0]},
     ]
 
 

@@ -13,6 +13,7 @@ from conformative_client import Server, Settings
 from conformative_client.commands.options import flag_of
 from conformative_client.settings import OPTIONS
 from conformative_eval.scoring import check_models
+from conformative_eval.scoring.catalogue import JUDGED
 from conformative_eval.scoring.options import Scoring
 from conformative_eval.study.analysis import Sets, analyse
 from conformative_eval.study.arms import Arms
@@ -54,8 +55,14 @@ class Tuner(NamedTuple):
     ) -> tuple[Tuning, Sets]:
         """The outcome, and the sweep's texts. `tried` starts with the baseline."""
         tuning_inputs, held_inputs = split(inputs, self.out / "sweep")
-        wanted = ("vendi_ngram", self.goal.diversity, *self.goal.max_loss, "length")
-        metrics = [m for m in wanted if m != "judge" or self.scoring.judge_url]
+        wanted = (
+            "vendi_ngram",
+            self.goal.diversity,
+            "near_duplicates",
+            *self.goal.max_loss,
+            "length",
+        )
+        metrics = [m for m in wanted if m not in JUDGED or self.scoring.judge_url]
         metrics = list(dict.fromkeys([*metrics, *self.scoring.metrics]))
         check_models(self.scoring.model_copy(update={"metrics": tuple(metrics)}))
 
