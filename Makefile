@@ -20,7 +20,7 @@ test: .venv/.server .venv/.eval .venv/.dev
 test-all: .venv/.server .venv/.eval .venv/.dev
 	$(PYTEST) -m '' $(ARGS)
 
-test-gpu: .venv/.server .venv/.dev
+test-gpu: .venv/.server .venv/.eval .venv/.dev
 	CONFORMATIVE_DEVICE=gpu $(PYTEST) --numprocesses 4 $(ARGS) \
 		$(foreach name,modes sampling dead_rows families loading spread,tests/server/engine/test_$(name).py)
 	$(BIN)/python -m benchmarks.gpu_pair

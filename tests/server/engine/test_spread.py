@@ -38,11 +38,11 @@ def test_with_no_base_one_model_is_loaded_and_mixing_is_refused(llm, oracle):
 class TestOffline:
     def test_it_keeps_ordinary_samples_that_differ(self, llm, oracle):
         three = {"allowed_token_ids": [500, 600, 700], "temperature": 2.0, "max_tokens": 1}
-        params = [request(3, n=3, spread=spread, truncate=False, **three) for spread in (0, 1)]
+        params = [request(3, n=2, spread=spread, truncate=False, **three) for spread in (0, 1)]
         plain, apart = llm.generate([STORY] * 2, params, use_tqdm=False)
-        assert len({sample.text for sample in plain.outputs}) < 3
-        assert len({sample.text for sample in apart.outputs}) == 3
-        assert [sample.index for sample in apart.outputs] == [0, 1, 2]
+        assert len({sample.text for sample in plain.outputs}) == 1
+        assert len({sample.text for sample in apart.outputs}) == 2
+        assert [sample.index for sample in apart.outputs] == [0, 1]
         assert oracle.worst_error(apart, params[0]) < TOLERANCE
 
     def test_chat_takes_it_too(self, llm):

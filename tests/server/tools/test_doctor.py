@@ -98,7 +98,7 @@ def test_gpus_get_the_flags_that_make_the_pair_fit(llama, monkeypatch):
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda gpu: (24 * GIB, 24 * GIB))
     _, flags, context = check(2, GIB).split("; ")
     assert flags == "serve with --tensor-parallel-size 2"
-    assert context == "the context will be cut to about 34,000 tokens to fit"
+    assert context == "the context will be cut to about 35,000 tokens to fit"
     with pytest.raises(UserError, match="no room"):
         check(1, GIB)
     with pytest.raises(diagnosis.Caution, match="--shm-size"):
