@@ -72,19 +72,21 @@ class Batch:
                         results = await self._sender.send(client, job.path, job.after(texts))
                     except (Rejected, Fatal) as error:
                         results = [error] * len(job.indices)
-                    for index, result in zip(job.indices, results, strict=True):
-                        if isinstance(result, Completion):
-                            samples.append(_sample(job, index, result))
-                            texts.append(result.text)
-                            self._note_sample(result)
-                            continue
-                        problem = str(result)
-                        failures.append(
-                            Failure(prompt_id=job.prompt.id, index=index, error=problem)
-                        )
-                        if isinstance(result, Fatal):
-                            raise result
-                        self._note_failure(job.prompt.id, problem)
+                    self._store(job, results, samples, failures)
+                    texts += (result.text for result in results if isinstance(result, Completion))
+
+    def _store(
+        self, job: Job, results: Sequence[Completion | Exception], samples: Log, failures: Log
+    ) -> None:
+        for index, result in zip(job.indices, results, strict=True):
+            if isinstance(result, Completion):
+                samples.append(_sample(job, index, result))
+                self._note_sample(result)
+            else:
+                failures.append(Failure(prompt_id=job.prompt.id, index=index, error=str(result)))
+                if isinstance(result, Fatal):
+                    raise result
+                self._note_failure(job.prompt.id, str(result))
 
     def _note_sample(self, completion: Completion) -> None:
         self._failing_streak.clear()

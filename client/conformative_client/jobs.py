@@ -49,9 +49,11 @@ class Jobs:
         manifest = self._manifest
         for prompt in self._prompts:
             missing = [i for i in range(manifest.n) if (prompt.id, i) not in self._stored]
+            if not missing:
+                continue
             path, body = build_request(prompt, manifest.settings)
             job = Job(prompt, missing, path, for_model(body, manifest.model))
-            if (options := sent_options(body, manifest.model)).get("spread") and missing:
+            if (options := sent_options(body, manifest.model)).get("spread"):
                 yield self._together(job, options)
             else:
                 yield from ([job.part([index])] for index in missing)
