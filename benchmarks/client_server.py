@@ -18,7 +18,8 @@ from benchmarks import harness
 from conformative_client import Prompt, Server, Settings, generate
 from conformative_client.bodies import build_request, sample_seed
 from conformative_server.offline import load
-from conformative_server.pair import DEFAULT_INSTRUCT, default_base
+from conformative_server.pair.config import DEFAULT_INSTRUCT
+from conformative_server.pair.families import default_base
 
 
 def over_http(url: str, prompts: list[Prompt], settings: Settings, n: int) -> int:

@@ -17,9 +17,9 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from conformative_server import environment
-from conformative_server.bench.workload import TOP_P, Cell
-from conformative_server.sizing import GIB
-from conformative_server.tables import markdown
+from conformative_server.commands.bench.workload import TOP_P, Cell
+from conformative_server.commands.tables import markdown
+from conformative_server.pair.sizing import GIB
 
 SHAPE = {
     "vocab_size": 128_256,
@@ -120,7 +120,7 @@ def time_transformers(folders, jobs):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from conformative_server.bench.peer import TransformersPair
+    from conformative_server.commands.bench.peer import TransformersPair
 
     def at_random(folder, dtype):
         with torch.device("cuda"):

@@ -14,9 +14,8 @@ from itertools import product
 import torch
 from torch.utils.benchmark import Timer
 
-from conformative_server.mixing import fused_mix_base_, mix_base_
-from conformative_server.typical import keep_typical
-from conformative_server.xtc import exclude_top_choices
+from conformative_server.decoding.mixing import fused_mix_base_, mix_base_
+from conformative_server.decoding.truncation import exclude_top_choices, keep_typical
 
 TOLERANCE = 1e-4
 NUM_CONTROL = 16

@@ -19,7 +19,7 @@ import numpy as np
 
 from conformative_client import read_prompts
 from conformative_eval.models.embedder import Embedder
-from conformative_server.tables import markdown
+from conformative_server.commands.tables import markdown
 
 EMBED = Embedder("sentence-transformers/all-MiniLM-L6-v2")
 PLAIN = {"gamma": 1, "top_p": 0.95}

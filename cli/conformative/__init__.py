@@ -1,4 +1,4 @@
-"""The `conformative` command, and the error type that all its packages share."""
+"""The `conformative` command, and the little that the server, client and evaluation share."""
 
 
 class UserError(Exception):

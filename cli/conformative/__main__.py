@@ -19,7 +19,7 @@ COMMANDS = {
     "serve": Command("conformative_server.commands.serve", "server", "serve a model pair"),
     "doctor": Command("conformative_server.commands.doctor", "server", "check a machine and pair"),
     "plan": Command("conformative_server.commands.plan", "server", "size a pair for your GPUs"),
-    "bench": Command("conformative_server.commands.bench", "server", "measure speed"),
+    "bench": Command("conformative_server.commands.bench.command", "server", "measure speed"),
     "generate": Command("conformative_client.commands.generate", None, "sample a prompt file"),
     "export": Command("conformative_client.commands.export", None, "write a run as one file"),
     "dataset": Command("conformative_eval.commands.dataset", "eval", "build the paper's corpus"),

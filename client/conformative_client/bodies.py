@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from conformative import UserError
+from conformative.options import SHARED, Options
 from conformative_client.conversations import Turn
 from conformative_client.prompts import Prompt
 from conformative_client.questions import INPUTS, JOINT, SYSTEMS
 from conformative_client.run import ServedModel
 from conformative_client.settings import OPTIONS, Format, Settings
-from conformative_server.options import SHARED, Options  # needs pydantic alone
 
 PAPER_TEMPLATES: dict[Format, str] = {
     "chat": "Writing prompt: {prompt}\n\nWrite a story",

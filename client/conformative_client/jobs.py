@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from uuid import uuid4
 
+from conformative.options import MAX_AVOIDED
 from conformative_client.bodies import build_request, for_model, sample_seed, sent_options
 from conformative_client.conversations import Turn, transcript
 from conformative_client.prompts import Prompt
 from conformative_client.run import Manifest, Run
-from conformative_server.options import MAX_AVOIDED  # needs pydantic alone
 
 _MAX_TOGETHER = 64  # samples in one request, all of which an interruption loses
 _SEED_STRIDE = 1024  # The server's spare samples count on from a request's seed.

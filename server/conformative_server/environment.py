@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from conformative import UserError
-from conformative_server.compatibility import check_vllm_version
+from conformative_server.pair.compatibility import check_vllm_version
 
 DEVICE_VARIABLE = "CONFORMATIVE_DEVICE"
 COMPATIBILITY_VARIABLE = "VLLM_ENABLE_CUDA_COMPATIBILITY"

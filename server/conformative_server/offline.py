@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from conformative_server import environment
-from conformative_server.compatibility import check_checkpoints
-from conformative_server.pair import DEFAULT_INSTRUCT, PairConfig, default_base
+from conformative_server.pair.compatibility import check_checkpoints
+from conformative_server.pair.config import DEFAULT_INSTRUCT, PairConfig
+from conformative_server.pair.families import default_base
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -22,7 +23,7 @@ def load(instruct: str = DEFAULT_INSTRUCT, base: str | None = None, **settings: 
     pair = PairConfig.parse({"base": base, **ours})
     check_checkpoints(instruct, pair, settings)
 
-    from conformative_server.spread.offline import SpreadingLLM
+    from conformative_server.engine.llm import SpreadingLLM
 
     hf_overrides = settings.pop("hf_overrides", {}) | pair.hf_overrides()
     return SpreadingLLM(instruct, hf_overrides=hf_overrides, **settings)

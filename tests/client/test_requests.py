@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from conformative import UserError
+from conformative.options import Options
 from conformative_client import Prompt, Server, Settings, agenerate
-from conformative_server.options import Options
 from tests.client.fake import FakeServer, Reply, choice, story
 
 ANSWERED = [{"role": "user", "content": "b"}, {"role": "assistant", "content": "c"}]

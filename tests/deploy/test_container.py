@@ -15,7 +15,8 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from conformative_server.environment import visible_gpus
-from conformative_server.pair import DEFAULT_INSTRUCT, default_base
+from conformative_server.pair.config import DEFAULT_INSTRUCT
+from conformative_server.pair.families import default_base
 from tests.deploy.files import ROOT, compose, container, instructions, tool
 
 pytestmark = pytest.mark.extended

@@ -10,10 +10,10 @@ import yaml
 from dotenv import dotenv_values
 
 from conformative_eval.study.loading import load_study
-from conformative_server.pair import default_base
-from conformative_server.sizing import GIB, Layout, Shape
+from conformative_server.pair.families import default_base
+from conformative_server.pair.sizing import GIB, Layout, Shape
 from tests.deploy.files import ROOT, compose, instructions
-from tests.server.tools.shapes import CONFIGS, write_config
+from tests.server.commands.shapes import CONFIGS, write_config
 
 
 @pytest.mark.parametrize("name", CONFIGS)

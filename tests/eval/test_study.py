@@ -10,11 +10,11 @@ from pytest import approx
 from scipy.stats import ttest_rel
 
 from conformative import UserError
+from conformative.options import Options
 from conformative_eval.commands.run import main
 from conformative_eval.study import servers
 from conformative_eval.study.inputs import read_inputs
 from conformative_eval.study.loading import load_study, preset_names
-from conformative_server.options import Options
 from tests.client.fake import error
 from tests.eval.fakes import prose, write_jsonl
 

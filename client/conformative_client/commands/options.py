@@ -6,10 +6,10 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
+from conformative.options import Options
 from conformative_client.prompts import LastReply
 from conformative_client.settings import OPTIONS, Server, Settings
 from conformative_client.values import parse_json
-from conformative_server.options import Options  # needs pydantic alone
 
 _DEFAULT_WAIT_S = 900.0
 _READING = {

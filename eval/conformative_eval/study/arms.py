@@ -5,6 +5,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from conformative import UserError
+from conformative.options import SUFFIXES
 from conformative_client import IncompleteRun, Prompt, Run, ServedModel, Server, generate
 from conformative_client.bodies import build_request, check_settings, resolve
 from conformative_client.notices import notify
@@ -14,7 +15,6 @@ from conformative_eval.reading import Reading, gather, read_set
 from conformative_eval.study.servers import other_checkpoint, served_model, serving
 from conformative_eval.study.spec import Pair, Study
 from conformative_eval.texts import Text
-from conformative_server.options import SUFFIXES  # needs pydantic alone
 
 
 class Arms:

@@ -12,11 +12,11 @@ from pathlib import Path
 import httpx
 
 from conformative import UserError
+from conformative.options import SUFFIXES
 from conformative_client import ServedModel, Server
 from conformative_client.endpoint import Endpoint
 from conformative_client.notices import notify
 from conformative_eval.study.spec import Pair
-from conformative_server.options import SUFFIXES  # needs pydantic alone
 
 SERVE = (sys.executable, "-m", "conformative", "serve")
 _STOP_S = 30

@@ -4,7 +4,7 @@ from functools import wraps
 from typing import Any
 
 from conformative_server.api import orphans
-from conformative_server.pair import PairConfig
+from conformative_server.pair.config import PairConfig
 
 
 def install() -> None:

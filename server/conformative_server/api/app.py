@@ -13,6 +13,7 @@ from starlette.staticfiles import StaticFiles
 from vllm.entrypoints.serve.exception_handling.handlers.http import http_exception_handler
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
+from conformative.options import Options
 from conformative_server.api import lifecycle, limits
 from conformative_server.api.access import Access
 from conformative_server.api.errors import (
@@ -23,7 +24,6 @@ from conformative_server.api.errors import (
 )
 from conformative_server.api.fields import sent_body
 from conformative_server.api.health import Heartbeat
-from conformative_server.options import Options
 
 # These would read the truncated mixture as if it were one model's scores, drop a request's
 # options, or resize the engine.

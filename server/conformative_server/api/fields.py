@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.requests import Request
 
-from conformative_server.options import SHARED, OptionError, Options
+from conformative.options import SHARED, OptionError, Options
 
 MAX_FIELDS = 256
 

@@ -17,13 +17,13 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMValidationError
 
+from conformative.options import OptionError
 from conformative_server.api import cards, fields, limits, messages, streams
+from conformative_server.api.contest import Ticket, ticket
 from conformative_server.api.names import Name, extra_names
 from conformative_server.engine.admission import effective_top_p
 from conformative_server.engine.plan import Plan
 from conformative_server.engine.towers import Towers
-from conformative_server.options import OptionError
-from conformative_server.spread.contest import Ticket, ticket
 
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p")
 CALLER_FIELDS = ("user", "safety_identifier", "cache_salt")

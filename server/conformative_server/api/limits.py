@@ -12,7 +12,7 @@ from vllm.entrypoints.serve.engine.protocol import ErrorInfo, ErrorResponse
 from vllm.exceptions import MaxQueuedTokensError, QueueOverflowError
 
 from conformative import UserError
-from conformative_server.options import OptionError
+from conformative.options import OptionError
 
 BODY_VARIABLE = "CONFORMATIVE_MAX_BODY_MB"
 DEFAULT_BODY_MB = 16  # several times a context of a million tokens

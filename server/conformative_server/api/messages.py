@@ -11,7 +11,7 @@ from vllm.entrypoints.anthropic.protocol import (
 )
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
-from conformative_server.options import OptionError
+from conformative.options import OptionError
 
 HONOURED = {
     "allowed_token_ids",

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from conformative import UserError
+from conformative.options import DIVERSE, SUFFIXES
 from conformative_server.api.fields import agree
-from conformative_server.options import DIVERSE, SUFFIXES
-from conformative_server.pair import PairConfig
+from conformative_server.pair.config import PairConfig
 
 # One model alone samples as in plain vLLM, whatever the server's defaults for the pair.
 UNTRUNCATED = {"truncate": False, "typical_p": 1.0, "xtc_probability": 0.0}

@@ -8,7 +8,7 @@ from multiprocessing.process import BaseProcess
 from threading import Thread
 from typing import Any
 
-from conformative_server.pair import PairConfig
+from conformative_server.pair.config import PairConfig
 
 
 def install() -> None:

@@ -4,8 +4,9 @@ import argparse
 import os
 import textwrap
 
-from conformative_server.diagnosis import diagnose
-from conformative_server.pair import DEFAULT_INSTRUCT, PairConfig, default_base
+from conformative_server.commands.diagnosis import diagnose
+from conformative_server.pair.config import DEFAULT_INSTRUCT, PairConfig
+from conformative_server.pair.families import default_base
 
 
 def main(argv: list[str]) -> int:

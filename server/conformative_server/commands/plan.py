@@ -4,9 +4,10 @@ import argparse
 import shlex
 
 from conformative import UserError
-from conformative_server.pair import PairConfig, default_base
-from conformative_server.sizing import GIB, Shape, choose, layouts
-from conformative_server.tables import markdown
+from conformative_server.commands.tables import markdown
+from conformative_server.pair.config import PairConfig
+from conformative_server.pair.families import default_base
+from conformative_server.pair.sizing import GIB, Shape, choose, layouts
 
 MAX_GPUS = 1024
 MAX_GPU_GIB = 1024

@@ -9,10 +9,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from conformative import UserError
+from conformative.options import Options
+from conformative.validation import describe
 from conformative_server import environment
-from conformative_server.compatibility import check_checkpoints
-from conformative_server.options import Options
-from conformative_server.pair import DEFAULT_INSTRUCT, PairConfig, default_base
+from conformative_server.pair.compatibility import check_checkpoints
+from conformative_server.pair.config import DEFAULT_INSTRUCT, PairConfig
+from conformative_server.pair.families import default_base
 
 USAGE = "conformative serve [INSTRUCT] [options] [flags of vllm serve]"
 MAX_PORT = 65535
@@ -44,7 +46,7 @@ def main(argv: list[str]) -> int:
     try:
         return run(args)
     except ValidationError as error:
-        raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+        raise UserError(describe(error)) from None
     except OSError as error:
         if error.errno == errno.EADDRINUSE:  # Another server took it while this one started.
             raise address_error(args, error) from None

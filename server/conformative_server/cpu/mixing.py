@@ -83,7 +83,7 @@ def _mix_row(
 
 
 REPLACEMENTS: dict[str, Any] = {
-    "conformative_server.mixing.base_shift": base_shift,
-    "conformative_server.mixing.mix_": mix_,
-    "conformative_server.mixing.clear_dead_rows_": clear_dead_rows_,
+    "conformative_server.decoding.mixing.base_shift": base_shift,
+    "conformative_server.decoding.mixing.mix_": mix_,
+    "conformative_server.decoding.mixing.clear_dead_rows_": clear_dead_rows_,
 }

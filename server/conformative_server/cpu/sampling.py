@@ -215,5 +215,5 @@ REPLACEMENTS: dict[str, Any] = {
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p": apply_top_k_top_p,
     "vllm.v1.worker.gpu.sample.min_p.apply_min_p": apply_min_p,
     "vllm.v1.worker.gpu.sample.gumbel.gumbel_sample": gumbel_sample,
-    "conformative_server.typical.weighted_quantile": weighted_quantile,
+    "conformative_server.decoding.truncation.weighted_quantile": weighted_quantile,
 }

@@ -11,11 +11,11 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
+from conformative.options import OptionError, Options
 from conformative_server.engine import base_prompt
 from conformative_server.engine.plan import Plan
 from conformative_server.engine.towers import Towers
-from conformative_server.options import OptionError, Options
-from conformative_server.pair import ARCHITECTURE
+from conformative_server.pair.config import ARCHITECTURE
 
 # Scores are float32. vLLM bounds every other number that scales them.
 MAX_PENALTY = 1e12

@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 from vllm import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 
+from conformative.options import OptionError
 from conformative_server.engine.towers import Towers
-from conformative_server.markers import marker_positions
-from conformative_server.options import OptionError
+from conformative_server.pair.markers import marker_positions
 
 KEY = "conformative_base_prompt"
 

@@ -7,9 +7,9 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
 from conformative import UserError
-from conformative_server.checkpoint import LOAD_FORMATS
 from conformative_server.engine.towers import Towers
-from conformative_server.pair import ARCHITECTURE, PairConfig
+from conformative_server.pair.checkpoint import LOAD_FORMATS
+from conformative_server.pair.config import ARCHITECTURE, PairConfig
 
 
 def install() -> None:

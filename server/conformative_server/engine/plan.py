@@ -5,8 +5,8 @@ from typing import Self
 
 from vllm import SamplingParams
 
-from conformative_server.options import Options
-from conformative_server.pair import PairConfig
+from conformative.options import Options
+from conformative_server.pair.config import PairConfig
 
 
 @dataclass(frozen=True)

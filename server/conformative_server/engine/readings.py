@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from conformative_server.engine.base_prompt import BasePrompt
 from conformative_server.engine.lanes import Wait
-from conformative_server.vocabulary import Vocabulary
+from conformative_server.pair.vocabulary import Vocabulary
 
 
 class Prefill(NamedTuple):

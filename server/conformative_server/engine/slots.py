@@ -5,8 +5,8 @@ import torch
 from vllm import SamplingParams
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
+from conformative.options import XTC_THRESHOLD
 from conformative_server.engine.plan import Plan
-from conformative_server.options import XTC_THRESHOLD
 
 # Less would keep the one best token too, unless float32 rounded it to 0 and so kept none.
 MIN_MASS = 1e-9

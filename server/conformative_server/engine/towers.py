@@ -12,9 +12,10 @@ from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.tokenizers import cached_get_tokenizer
 
 from conformative import UserError
-from conformative_server.checkpoint import Checkpoint
-from conformative_server.pair import PairConfig
-from conformative_server.vocabulary import Vocabulary
+from conformative.validation import describe
+from conformative_server.pair.checkpoint import Checkpoint
+from conformative_server.pair.config import PairConfig
+from conformative_server.pair.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -151,5 +152,5 @@ def _reading(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The tokenizers library raises nothing narrower.
-        message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-        raise checkpoint.error(" ".join(message.removeprefix("Value error, ").split())) from None
+        message = describe(error) if isinstance(error, ValidationError) else str(error)
+        raise checkpoint.error(" ".join(message.split())) from None

@@ -6,8 +6,8 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
+from conformative.options import OptionError
 from conformative_server.api.fields import options_in
-from conformative_server.options import OptionError
 from tests.server.api.pair import ROUTES
 
 # The nearest to our options of what SillyTavern, chat-ui, Open WebUI and the clients of TGI,

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm import SamplingParams
 
 from benchmarks.harness import Server
+from conformative.options import DIVERSE, Options
 from conformative_server.api.names import extra_names
 from conformative_server.engine.plan import Plan
-from conformative_server.options import DIVERSE, Options
-from conformative_server.pair import PairConfig
+from conformative_server.pair.config import PairConfig
 from tests.server.api.pair import CREATIVE, ROUTES, STORY
 from tests.server.tiny import BASE, INSTRUCT
 

@@ -17,8 +17,8 @@ import pytest
 from benchmarks.harness import SERVE, Server, free_port
 from conformative import UserError
 from conformative_server.commands import serve
-from conformative_server.compatibility import check_pair
-from conformative_server.pair import PairConfig
+from conformative_server.pair.compatibility import check_pair
+from conformative_server.pair.config import PairConfig
 from tests.server.api.pair import ROUTES, STORY
 
 VLLM = str(Path(sys.executable).with_name("vllm"))

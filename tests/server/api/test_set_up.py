@@ -17,7 +17,7 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
 from conformative_server import api
 from conformative_server.api import app, handlers
-from conformative_server.pair import ARCHITECTURE, PairConfig
+from conformative_server.pair.config import ARCHITECTURE, PairConfig
 
 HANDLERS = [
     "openai_serving_chat",

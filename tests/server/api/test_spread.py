@@ -5,7 +5,7 @@ from uuid import uuid4
 import pytest
 
 from benchmarks.fuzz import objects
-from conformative_server.spread.choice import OPENING
+from conformative_server.decoding.choice import OPENING
 from tests.server.api.pair import ROUTES
 
 CHAT = "/v1/chat/completions"

@@ -52,7 +52,7 @@ def request(seed=0, **fields):
     """Sampling parameters from one flat mapping of vLLM's fields and our options."""
     from vllm import SamplingParams
 
-    from conformative_server.options import Options
+    from conformative.options import Options
 
     ours = {name: fields.pop(name) for name in Options.model_fields if name in fields}
     return SamplingParams(**{"max_tokens": 8, "logprobs": 0} | fields, seed=seed, extra_args=ours)

@@ -8,7 +8,8 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
-from conformative_server.pair import PairConfig
+from conformative_server.pair.config import PairConfig
+from tests.server.commands.shapes import CONFIGS, write_config
 from tests.server.engine.a100 import build_all
 from tests.server.engine.formats import (
     QUANTISABLE,
@@ -18,7 +19,6 @@ from tests.server.engine.formats import (
     mistral_tokenizer,
 )
 from tests.server.tiny import write_model
-from tests.server.tools.shapes import CONFIGS, write_config
 
 TRANSFORMERS = "TransformersForCausalLM"
 # The class of each tower, and the published number of its parameters.

@@ -3,8 +3,8 @@
 import pytest
 from transformers import AutoTokenizer
 
-from conformative_server.markers import marker_positions
-from conformative_server.vocabulary import Vocabulary
+from conformative_server.pair.markers import marker_positions
+from conformative_server.pair.vocabulary import Vocabulary
 from tests.server.engine.engines import TOLERANCE, chat, engine, request, worst_error
 from tests.server.oracle import Oracle
 from tests.server.tiny import BASE, write_model

@@ -183,7 +183,7 @@ def test_tokens_are_drawn_from_the_reported_distribution(llm, oracle):
 
 @pytest.mark.parametrize("fault", ["no mixing", "weights swapped", "control tokens mixed"])
 def test_a_broken_mix_is_caught(llm, oracle, monkeypatch, fault):
-    from conformative_server import mixing
+    from conformative_server.decoding import mixing
 
     def broken(scores, shift, weight, control_ids, keep):
         weight = {"no mixing": 0 * weight, "weights swapped": 1 - weight}.get(fault, weight)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from conformative_server.spread.choice import OPENING
+from conformative_server.decoding.choice import OPENING
 from tests.server.engine.engines import STORY, TOLERANCE, engine, made_up_pair, request, worst_error
 from tests.server.oracle import Oracle
 
@@ -60,7 +60,7 @@ def test_an_opening_starts_after_the_reasoning(llm, opened_by_the_prompt):
     from vllm import CompletionOutput
     from vllm.logprobs import Logprob
 
-    from conformative_server.spread.search import Opening
+    from conformative_server.engine.search import Opening
 
     def part(ids):
         return CompletionOutput(0, "", ids, None, [{i: Logprob(-1.0)} for i in ids])

@@ -13,8 +13,8 @@ from vllm import RequestOutput, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from conformative_server.spread.choice import MIN_COST, MIN_SAMPLES, OPENING
-from conformative_server.spread.search import Opening, Search
+from conformative_server.decoding.choice import MIN_COST, MIN_SAMPLES, OPENING
+from conformative_server.engine.search import Opening, Search
 
 Stream = AsyncGenerator[RequestOutput, None]
 

@@ -12,10 +12,10 @@ from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import save
 
 from conformative import UserError
-from conformative_server.checkpoint import Checkpoint
-from conformative_server.compatibility import check_checkpoints
 from conformative_server.offline import load
-from conformative_server.pair import PairConfig
+from conformative_server.pair.checkpoint import Checkpoint
+from conformative_server.pair.compatibility import check_checkpoints
+from conformative_server.pair.config import PairConfig
 
 WEIGHTS = save({"w": torch.ones(64)})
 COMMIT = "c" * 40

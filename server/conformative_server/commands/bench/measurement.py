@@ -13,8 +13,8 @@ import psutil
 import torch
 
 from conformative import UserError
-from conformative_server.bench.systems import System
-from conformative_server.bench.workload import PACE_STEPS, Job
+from conformative_server.commands.bench.systems import System
+from conformative_server.commands.bench.workload import PACE_STEPS, Job
 
 _MEMORY_INTERVAL_S = 0.25
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from conformative import UserError
-from conformative_server.markers import text_markers
+from conformative_server.pair.markers import text_markers
 
 # Reasoning and tool calls run from one of these to the next control token.
 SPAN_OPENERS = ("<think>", "[THINK]", "<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")

@@ -12,15 +12,15 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from conformative import UserError
-from conformative_server.bench.measurement import Contest, Run, Start
-from conformative_server.bench.report import Report
-from conformative_server.bench.roofline import Roofline
-from conformative_server.bench.streaming import stream
-from conformative_server.bench.systems import Loop
-from conformative_server.bench.workload import Cell, Job, Reply
-from conformative_server.commands.bench import FULL, parse, systems
-from conformative_server.sizing import Shape
-from tests.server.tools.shapes import write_config
+from conformative_server.commands.bench.command import FULL, parse, systems
+from conformative_server.commands.bench.measurement import Contest, Run, Start
+from conformative_server.commands.bench.report import Report
+from conformative_server.commands.bench.roofline import Roofline
+from conformative_server.commands.bench.streaming import stream
+from conformative_server.commands.bench.systems import Loop
+from conformative_server.commands.bench.workload import Cell, Job, Reply
+from conformative_server.pair.sizing import Shape
+from tests.server.commands.shapes import write_config
 
 JOB = Job([[1, 2], [1, 3]], [], new_tokens=3, gamma=0.5)
 

@@ -1,8 +1,10 @@
-"""What a request may ask of the pair. This is the one definition, for HTTP and Python alike."""
+"""What a request may ask of a pair: the contract between the server and its clients."""
 
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from conformative.validation import first_problem
 
 # vLLM's request schema turns a boolean in `vllm_xargs` into 0 or 1.
 Switch = Annotated[bool, BeforeValidator(lambda v: bool(v) if v in (0, 1) else v)]
@@ -99,6 +101,5 @@ class OptionError(ValueError):
 
     @classmethod
     def first_of(cls, error: ValidationError) -> "OptionError":
-        detail = error.errors()[0]
-        field = ".".join(map(str, detail["loc"])) or error.title
-        return cls(field, f"{detail['msg']}, got {detail['input']!r:.60}")
+        field, problem = first_problem(error)
+        return cls(field or error.title, problem)

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, TopPLogitsWarper
 
-from conformative_server.bench.workload import PACE_STEPS, TOP_P, Job, Reply, shared_length
-from conformative_server.mixing import base_shift, mix_
-from conformative_server.vocabulary import Vocabulary
+from conformative_server.commands.bench.workload import PACE_STEPS, TOP_P, Job, Reply, shared_length
+from conformative_server.decoding.mixing import base_shift, mix_
+from conformative_server.pair.vocabulary import Vocabulary
 
 
 class TransformersPair:

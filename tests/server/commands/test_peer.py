@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from conformative_server.bench.peer import TransformersPair
-from conformative_server.bench.workload import PACE_STEPS, Cell, Job, shared_length
+from conformative_server.commands.bench.peer import TransformersPair
+from conformative_server.commands.bench.workload import PACE_STEPS, Cell, Job, shared_length
 
 CONTROL = np.arange(17)  # SmolLM2's special tokens. Its base knows only the first.
 LINE_BREAK = 198

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from conformative import UserError
-from conformative_server import diagnosis
-from conformative_server.checkpoint import Checkpoint
+from conformative_server.commands import diagnosis
 from conformative_server.commands.doctor import main
-from conformative_server.sizing import GIB, Shape
+from conformative_server.pair.checkpoint import Checkpoint
+from conformative_server.pair.sizing import GIB, Shape
+from tests.server.commands.shapes import write_config
 from tests.server.tiny import INSTRUCT, tiny_pair
-from tests.server.tools.shapes import write_config
 
 
 @pytest.fixture(autouse=True)

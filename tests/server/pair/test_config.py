@@ -1,9 +1,10 @@
 import pytest
 
 from conformative import UserError
-from conformative_server import compatibility
-from conformative_server.options import OptionError
-from conformative_server.pair import PairConfig, default_base
+from conformative.options import OptionError
+from conformative_server.pair import compatibility
+from conformative_server.pair.config import PairConfig
+from conformative_server.pair.families import default_base
 
 
 @pytest.mark.parametrize(

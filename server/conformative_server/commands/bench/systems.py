@@ -19,8 +19,8 @@ import httpx
 import psutil
 
 from conformative import UserError
-from conformative_server.bench.streaming import stream
-from conformative_server.bench.workload import Job, Reply
+from conformative_server.commands.bench.streaming import stream
+from conformative_server.commands.bench.workload import Job, Reply
 from conformative_server.environment import CPU_RUNTIME
 
 _STOP_TIMEOUT_S = 20

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from conformative import UserError
 from conformative_server import environment
-from conformative_server.bench.systems import Loop, Server, System
-from conformative_server.bench.workload import CHAT_TURNS, LONG_PROMPT_TOKENS, Cell
-from conformative_server.pair import DEFAULT_INSTRUCT, PairConfig, default_base
-from conformative_server.sizing import Shape
+from conformative_server.commands.bench.systems import Loop, Server, System
+from conformative_server.commands.bench.workload import CHAT_TURNS, LONG_PROMPT_TOKENS, Cell
+from conformative_server.pair.config import DEFAULT_INSTRUCT, PairConfig
+from conformative_server.pair.families import default_base
+from conformative_server.pair.sizing import Shape
 
 # In starting order: Transformers downloads the models, so the servers' times leave that out.
 SYSTEMS = ("transformers", "single", "pair")
@@ -35,9 +36,9 @@ def main(argv: list[str]) -> int:
 
     from transformers import AutoTokenizer
 
-    from conformative_server.bench.measurement import Contest
-    from conformative_server.bench.report import Report
-    from conformative_server.bench.roofline import Roofline
+    from conformative_server.commands.bench.measurement import Contest
+    from conformative_server.commands.bench.report import Report
+    from conformative_server.commands.bench.roofline import Roofline
 
     models = [Shape.read(args.instruct), Shape.read(args.base)]
     tokenizer = AutoTokenizer.from_pretrained(args.instruct)
@@ -73,7 +74,14 @@ def systems(args: argparse.Namespace, device: str) -> list[System]:
         pair += ["--base-quantization", args.base_quantization]
     # The pair ignores a checkpoint's own top-k and penalties, so its peer must too.
     single = [*python, "vllm.entrypoints.cli.main", *serve, "--generation-config", "vllm"]
-    loop = [*python, "conformative_server.bench.peer", args.instruct, args.base, args.dtype, device]
+    loop = [
+        *python,
+        "conformative_server.commands.bench.peer",
+        args.instruct,
+        args.base,
+        args.dtype,
+        device,
+    ]
     loop.append(str(args.limit_s))
     every = [
         Loop("transformers", loop),

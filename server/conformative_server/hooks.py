@@ -3,8 +3,8 @@
 from functools import cache
 
 from conformative import UserError
-from conformative_server.compatibility import check_vllm_version
-from conformative_server.pair import ARCHITECTURE
+from conformative_server.pair.compatibility import check_vllm_version
+from conformative_server.pair.config import ARCHITECTURE
 
 
 @cache
@@ -18,8 +18,8 @@ def register() -> None:
         return  # Other models still work. Loading a pair imports `engine`, which raises this again.
 
     from conformative_server import api
+    from conformative_server.api import contest
     from conformative_server.engine import admission, configuration, scheduling
-    from conformative_server.spread import contest
 
     configuration.install()
     admission.install()

@@ -11,8 +11,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conformative_server.bench.workload import Job, shared_length
-from conformative_server.sizing import GIB, VALUE_BYTES, Shape
+from conformative_server.commands.bench.workload import Job, shared_length
+from conformative_server.pair.sizing import GIB, VALUE_BYTES, Shape
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from conformative_server.spread.choice import LIKELIHOOD, choose
+from conformative_server.decoding.choice import LIKELIHOOD, choose
 
 
 def slowly(openings, logprobs, avoided, count):

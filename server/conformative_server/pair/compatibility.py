@@ -7,7 +7,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from conformative import UserError
-from conformative_server.pair import PairConfig
+from conformative_server.pair.config import PairConfig
 
 
 def check_vllm_version() -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm import LLM
 
-from conformative_server.spread.search import Search
+from conformative_server.engine.search import Search
 
 
 class SpreadingLLM(LLM):

@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Any
 
-from conformative_server.bench.measurement import Contest, Run
-from conformative_server.bench.roofline import Roofline
-from conformative_server.sizing import GIB
-from conformative_server.tables import markdown
+from conformative_server.commands.bench.measurement import Contest, Run
+from conformative_server.commands.bench.roofline import Roofline
+from conformative_server.commands.tables import markdown
+from conformative_server.pair.sizing import GIB
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import pytest
 
 from conformative import UserError
 from conformative_server.commands.plan import main
-from conformative_server.sizing import GIB, Layout, Shape, choose, layouts
-from tests.server.tools.shapes import CONFIGS, write_config
+from conformative_server.pair.sizing import GIB, Layout, Shape, choose, layouts
+from tests.server.commands.shapes import CONFIGS, write_config
 
 
 @pytest.fixture(scope="module")

@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 
 from conformative import UserError
 from conformative_server import environment
-from conformative_server.checkpoint import Checkpoint
-from conformative_server.compatibility import check_pair, check_vllm_version
-from conformative_server.pair import PairConfig
-from conformative_server.sizing import GIB, WORKING_BYTES, Shape, choose
+from conformative_server.pair.checkpoint import Checkpoint
+from conformative_server.pair.compatibility import check_pair, check_vllm_version
+from conformative_server.pair.config import PairConfig
+from conformative_server.pair.sizing import GIB, WORKING_BYTES, Shape, choose
 
 MIN_CONTEXT = 1024
 MIN_SHARED_BYTES = GIB  # Docker's default of 64 MiB is too little for several GPUs.

@@ -10,11 +10,11 @@ from vllm import CompletionOutput, SamplingParams
 from vllm.config import ModelConfig
 from vllm.renderers.inputs.preprocess import extract_prompt_components
 
+from conformative.options import MAX_AVOIDED, Options
+from conformative_server.decoding.choice import MIN_SAMPLES, OPENING, SPARE, choose
 from conformative_server.engine.towers import Towers
-from conformative_server.options import MAX_AVOIDED, Options
-from conformative_server.pair import ARCHITECTURE
-from conformative_server.spread.choice import MIN_SAMPLES, OPENING, SPARE, choose
-from conformative_server.vocabulary import Vocabulary
+from conformative_server.pair.config import ARCHITECTURE
+from conformative_server.pair.vocabulary import Vocabulary
 
 MEMORY = 65_536  # openings, over all callers
 _groups: LRUCache[int, deque["Opening"]] = LRUCache(MEMORY, getsizeof=lambda group: len(group) + 1)

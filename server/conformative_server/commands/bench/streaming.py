@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp  # It takes far less of the server's CPU for each chunk than httpx does.
 
 from conformative import UserError
-from conformative_server.bench.workload import TOP_P, Job, Reply
+from conformative_server.commands.bench.workload import TOP_P, Job, Reply
 
 
 async def stream(url: str, job: Job, mixed: bool) -> list[Reply]:

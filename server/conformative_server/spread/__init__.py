@@ -1,1 +1,0 @@
-"""`spread`: begin more samples than were asked for, and finish those that differ most."""
