@@ -24,7 +24,7 @@ CPU_RUNTIME = {
 }
 
 
-def prepare(*, wait_for_kernels: bool = False) -> str:
+def prepare() -> str:
     """Keep vLLM from calling out, choose the GPUs if there are any, and describe the choice."""
     version = check_vllm_version()
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
@@ -45,9 +45,7 @@ def prepare(*, wait_for_kernels: bool = False) -> str:
     if "cpu" in version:
         return "the CPU (vLLM's own CPU build)"
     os.environ[DEVICE_VARIABLE] = "cpu"
-    for name, value in CPU_RUNTIME.items():
-        os.environ.setdefault(name, value)
-    _compile_cpu_kernels(wait_for_kernels)
+    os.environ.update(CPU_RUNTIME | dict(os.environ))
     return "the CPU" if wanted == "cpu" else "the CPU (no GPU is visible)"
 
 
@@ -72,12 +70,3 @@ def _output_of(script: str, env: dict[str, str]) -> list[str]:
             f"data-centre GPU can use CUDA's compatibility libraries: {COMPATIBILITY_VARIABLE}=1."
         )
     return child.stdout.splitlines()
-
-
-def _compile_cpu_kernels(wait: bool) -> None:
-    """Start on them in the background, unless numba has them in its cache."""
-    cache = Path(os.environ.get("NUMBA_CACHE_DIR") or Path(__file__).with_name("cpu"))
-    if os.access(cache, os.W_OK) and not any(cache.rglob("*.nbi")):
-        compiler = subprocess.Popen([sys.executable, "-m", "conformative_server.cpu"])
-        if wait:
-            compiler.wait()

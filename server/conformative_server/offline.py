@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from conformative_server import environment
 from conformative_server.pair.compatibility import check_checkpoints
 from conformative_server.pair.config import DEFAULT_INSTRUCT, PairConfig
-from conformative_server.pair.families import default_base
+from conformative_server.pair.families import read_pair
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -18,9 +18,8 @@ def load(instruct: str = DEFAULT_INSTRUCT, base: str | None = None, **settings: 
     go in `SamplingParams(extra_args={"gamma": 0.3})`.
     """
     environment.prepare()
-    ours = {name: settings.pop(name) for name in PairConfig.model_fields if name in settings}
-    base = base or default_base(instruct, settings.get("hf_token"))
-    pair = PairConfig.parse({"base": base, **ours})
+    pair = read_pair(instruct, settings | {"base": base})
+    settings = {name: v for name, v in settings.items() if name not in PairConfig.model_fields}
     check_checkpoints(instruct, pair, settings)
 
     from conformative_server.engine.llm import SpreadingLLM

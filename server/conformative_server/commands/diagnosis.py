@@ -49,7 +49,7 @@ def diagnose(instruct: str, pair: PairConfig, revision: str | None = None) -> It
         yield _attempt(checkpoint.role, partial(read, checkpoint))
     if len(models) == len(checkpoints) and devices.verdict != "FAIL":
         yield _attempt("memory", partial(check_memory, models))
-        yield _attempt("pair", partial(check_compatibility, instruct, pair, revision))
+        yield _attempt("pair", partial(check_pair, instruct, pair, revision))
 
 
 def check_versions() -> str:
@@ -111,11 +111,6 @@ def check_memory(models: list[Shape]) -> str:
     if (tokens := layout.cache_tokens(models, free)) < min(model.max_context for model in models):
         notes.append(f"the context will be cut to about {round(tokens, -3):,} tokens to fit")
     return "; ".join(notes)
-
-
-def check_compatibility(instruct: str, pair: PairConfig, revision: str | None) -> str:
-    check_pair(instruct, pair, revision)
-    return "the architectures and vocabularies suit each other"
 
 
 def _attempt(topic: str, check: Callable[[], str]) -> Finding:

@@ -4,9 +4,9 @@ import argparse
 import shlex
 
 from conformative import UserError
+from conformative_server.commands.flags import pair_parser
 from conformative_server.commands.tables import markdown
-from conformative_server.pair.config import PairConfig
-from conformative_server.pair.families import default_base
+from conformative_server.pair.families import read_pair
 from conformative_server.pair.sizing import GIB, Shape, choose, layouts
 
 MAX_GPUS = 1024
@@ -15,13 +15,11 @@ MAX_GPU_GIB = 1024
 
 def main(argv: list[str]) -> int:
     args = parse(argv)
-    pair = PairConfig(
-        base=args.base or default_base(args.instruct), base_quantization=args.base_quantization
-    )
-    instruct = Shape.read(args.instruct)
+    pair = read_pair(args.instruct, vars(args))
+    instruct = Shape.read(args.instruct, args.revision)
     models = [instruct]
     if pair.has_base:
-        models.append(Shape.read(pair.base, quantization=pair.base_quantization))
+        models.append(Shape.read(pair.base, pair.base_revision, pair.base_quantization))
     shortest = min(models, key=lambda model: model.max_context)
     context = args.context or min(4096, shortest.max_context)
     if context > shortest.max_context:
@@ -51,8 +49,8 @@ def main(argv: list[str]) -> int:
             "--base-quantization fp8."
         )
     command = ["conformative", "serve", args.instruct, "--base", pair.base]
-    if pair.base_quantization:
-        command += ["--base-quantization", pair.base_quantization]
+    for name in "revision", "base_revision", "base_quantization":
+        command += [f"--{name.replace('_', '-')}", value] if (value := getattr(args, name)) else []
     print(f"\n{shlex.join(command)}", *best.flags, "--max-model-len", context)
     return 0
 
@@ -68,11 +66,8 @@ def _model_row(model: Shape) -> dict[str, str]:
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="conformative plan", description=__doc__)
+    parser = pair_parser("plan", __doc__)
     add = parser.add_argument
-    add("instruct", metavar="INSTRUCT", help="a model's name, or a folder with its config.json")
-    add("--base", help="(default: the model that INSTRUCT was tuned from)")
-    add("--base-quantization", metavar="METHOD", help="such as fp8")
     add("--gpus", type=int, default=1, metavar="N", help="(default: %(default)s)")
     add("--gpu-memory", type=float, default=80, metavar="GIB", help="of each (default: 80)")
     add("--context", type=int, metavar="TOKENS", help="prompt plus reply (default: up to 4096)")

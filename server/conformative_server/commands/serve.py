@@ -12,9 +12,10 @@ from conformative import UserError
 from conformative.options import Options
 from conformative.validation import describe
 from conformative_server import environment
+from conformative_server.commands.flags import add_base_flags
 from conformative_server.pair.compatibility import check_checkpoints
 from conformative_server.pair.config import DEFAULT_INSTRUCT, PairConfig
-from conformative_server.pair.families import default_base
+from conformative_server.pair.families import read_pair
 
 USAGE = "conformative serve [INSTRUCT] [options] [flags of vllm serve]"
 MAX_PORT = 65535
@@ -59,38 +60,15 @@ def main(argv: list[str]) -> int:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    add = parser.add_argument_group(
-        "Conformative", "The pair and what callers may ask"
-    ).add_argument
-    add("--base", help="the base's name or folder, or none (default: known for common families)")
-    add("--base-revision", metavar="REVISION", help="a branch, tag or commit of the base")
-    add("--base-quantization", metavar="METHOD", help="as --quantization, for the base")
-    add(
-        "--gamma",
-        type=float,
-        help=f"the instruct model's weight where a request names none (default: {Options().gamma})",
-    )
-    add(
-        "--defaults",
-        type=json_object,
-        metavar="JSON",
-        help=f"defaults for any option: {', '.join(Options.model_fields)}",
-    )
-    add(
-        "--default-top-p",
-        dest="top_p",
-        type=float,
-        help="top-p for requests that truncate nothing "
-        f"(default: {PairConfig.model_fields['top_p'].default})",
-    )
-    add(
-        "--alias",
-        type=alias,
-        action="append",
-        default=[],
-        metavar="NAME=JSON",
-        help="""a model name that implies options, such as creative='{"gamma": 0.3}'; repeatable""",
-    )
+    group = parser.add_argument_group("Conformative", "The pair and what callers may ask")
+    add_base_flags(group)
+    add, options = group.add_argument, ", ".join(Options.model_fields)
+    gamma, top_p = Options().gamma, PairConfig.model_fields["top_p"].default
+    add("--gamma", type=float, help=f"the instruct's weight if a request names none ({gamma})")
+    add("--defaults", type=json_object, metavar="JSON", help=f"defaults for any option: {options}")
+    add("--default-top-p", dest="top_p", type=float, help=f"if a request cuts nothing ({top_p})")
+    implies = """a model name that implies options, such as wild='{"gamma": 0.3}'; repeatable"""
+    add("--alias", type=alias, action="append", default=[], metavar="NAME=JSON", help=implies)
     add("--min-gamma", type=float, metavar="GAMMA", help="refuse requests below this gamma")
     add("--expose-base", action="store_true", default=None, help="serve NAME:base and base_prompt")
     add("--allow-no-key", action="store_true", help="listen beyond loopback without an API key")
@@ -128,12 +106,10 @@ def configure(args: argparse.Namespace) -> PairConfig:
     from conformative_server.api import access, limits, names
 
     settings = args.hf_overrides.get("conformative", {})
-    settings |= {k: v for k in PairConfig.model_fields if (v := getattr(args, k, None)) is not None}
-    settings["base"] = settings.get("base") or default_base(args.model, args.hf_token)
-    settings["aliases"] = settings.get("aliases", {}) | dict(args.alias)
-    if args.gamma is not None:
-        settings["defaults"] = settings.get("defaults", {}) | {"gamma": args.gamma}
-    pair = PairConfig.parse(settings)
+    defaults = settings.get("defaults", {}) if args.defaults is None else args.defaults
+    args.defaults = defaults | ({} if args.gamma is None else {"gamma": args.gamma})
+    args.aliases = settings.get("aliases", {}) | dict(args.alias)
+    pair = read_pair(args.model, vars(args), **settings)
     args.hf_overrides = args.hf_overrides | pair.hf_overrides()
 
     if args.grpc or args.grpc_port is not None:

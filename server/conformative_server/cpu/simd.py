@@ -6,9 +6,12 @@ accepted wherever a vector is.
 """
 
 import operator
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numba
 import numpy as np
@@ -18,19 +21,31 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from conformative_server.cpu import kernel_cache
+
 LANES = 32
+CACHE = kernel_cache()
 
 Vector = Any
 Pointer = Any
 # A kernel takes tensors as addresses, far cheaper than as arrays, and one of these for their type.
 LIKE = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
 
-kernel: Callable[..., Any] = partial(numba.njit, cache=True, error_model="numpy")
 inline: Callable[..., Any] = numba.njit(forceinline=True, error_model="numpy")
 
 F32 = ir.VectorType(ir.FloatType(), LANES)
 I32 = ir.VectorType(ir.IntType(32), LANES)
 I16 = ir.VectorType(ir.IntType(16), LANES)
+
+
+def kernel(function: Any = None, **options: Any) -> Any:
+    """`numba.njit`, cached in our own folder or not at all."""
+    if function is None:
+        return partial(kernel, **options)
+    with suppress(OSError):
+        CACHE.mkdir(parents=True)
+    with patch.object(numba.config, "CACHE_DIR", str(CACHE)):
+        return numba.njit(function, cache=os.access(CACHE, os.W_OK), error_model="numpy", **options)
 
 
 class VectorType(types.Type):

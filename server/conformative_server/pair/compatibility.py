@@ -29,10 +29,11 @@ def check_checkpoints(instruct: str, pair: PairConfig, engine_args: Mapping[str,
         checkpoint.check_weights(load_format.lower(), engine_args.get("download_dir"))
 
 
-def check_pair(instruct: str, pair: PairConfig, revision: str | None = None) -> None:
+def check_pair(instruct: str, pair: PairConfig, revision: str | None = None) -> str:
     """Run the start-up checks, which load no weights. Raises `UserError` about the base."""
     from vllm.config import ModelConfig
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
     ModelConfig(instruct, revision=revision, hf_overrides=pair.hf_overrides())
+    return "the architectures and vocabularies suit each other"

@@ -1,9 +1,12 @@
 """Which base model an instruct model was tuned from."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from conformative import UserError
 from conformative_server.pair.checkpoint import Checkpoint
+from conformative_server.pair.config import PairConfig
 
 _FAMILIES = {
     r"(HuggingFaceTB/SmolLM2?-[\d.]+[MB])-Instruct": r"\1",
@@ -15,6 +18,13 @@ _FAMILIES = {
     r"(Qwen/Qwen2(?:\.5)?-[\d.]+B)-Instruct": r"\1",
     r"Qwen/Qwen3-(?:0\.6|1\.7|4|8|14)B": r"\g<0>-Base",
 }
+
+
+def read_pair(instruct: str, args: Mapping[str, Any], **settings: Any) -> PairConfig:
+    """The pair that `args` describe, among vLLM's arguments. They override `settings`."""
+    settings |= {name: v for name in PairConfig.model_fields if (v := args.get(name)) is not None}
+    base = settings.get("base") or default_base(instruct, args.get("hf_token"))
+    return PairConfig.parse(settings | {"base": base})
 
 
 def default_base(instruct: str, token: str | bool | None = None) -> str:

@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     cells = list(map(Cell.parse, args.cells))
     if args.json and not os.access(args.json.parent, os.W_OK):
         raise UserError(f"--json: cannot write in {args.json.parent}.")
-    on_gpu = not environment.prepare(wait_for_kernels=True).startswith("the CPU")
+    on_gpu = not environment.prepare().startswith("the CPU")
     device = "cuda" if on_gpu else "cpu"
 
     from transformers import AutoTokenizer
