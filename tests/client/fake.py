@@ -179,6 +179,7 @@ def _completion(body, text):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
+    parser.add_argument("--host", choices=["127.0.0.1"])
     parser.add_argument("--port", type=int, default=0)
     parser.add_argument("--delay", type=float, default=0.0, help="seconds before each reply")
     parser.add_argument("--words", type=int, default=12, help="in each reply")

@@ -9,9 +9,10 @@ from tests.eval.fakes import FakeModels
 @pytest.fixture(autouse=True)
 def _own_cache_and_signals(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("CONFORMATIVE_CACHE", str(tmp_path_factory.mktemp("cache")))
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     yield
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture

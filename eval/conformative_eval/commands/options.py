@@ -2,8 +2,6 @@
 
 import argparse
 import re
-import signal
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -65,8 +63,3 @@ def at_least(minimum: int) -> Callable[[str], int]:
         return int(text)
 
     return number
-
-
-def unwind_on_sigterm() -> None:
-    """Python dies at once by default, which would leave our server running."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

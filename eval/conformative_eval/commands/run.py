@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from conformative import UserError
+from conformative.processes import unwind_on_signals
 from conformative_client.commands.options import (
     PROMPT_READING,
     add_reading_options,
@@ -20,7 +21,6 @@ from conformative_eval.commands.options import (
     add_scoring_options,
     names,
     scoring_given,
-    unwind_on_sigterm,
 )
 from conformative_eval.report.page import write_report
 from conformative_eval.report.tables import terminal_report
@@ -62,7 +62,7 @@ def main(argv: list[str]) -> int:
     inputs = read_inputs(study.data.path, **reading) if study.data.path else Inputs([], [])
     arms = Arms(study, inputs.prompts, args.out)
 
-    unwind_on_sigterm()
+    unwind_on_signals()
     if args.only != "generate":
         check_models(study.scoring)
     problems = [] if args.only == "score" else arms.generate(chosen, server_from(args))

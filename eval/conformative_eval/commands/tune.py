@@ -10,6 +10,7 @@ import shlex
 from pathlib import Path
 
 from conformative import UserError
+from conformative.processes import unwind_on_signals
 from conformative_client import Server
 from conformative_client.commands.options import (
     PROMPT_READING,
@@ -28,7 +29,6 @@ from conformative_eval.commands.options import (
     at_least,
     reference_given,
     scoring_given,
-    unwind_on_sigterm,
 )
 from conformative_eval.scoring.catalogue import JUDGED, PAPER_PER_PROMPT
 from conformative_eval.scoring.options import Scoring
@@ -69,7 +69,7 @@ def main(argv: list[str]) -> int:
     goal = Goal(args.diversity or best_measure, MAX_LOSS | dict(args.max_loss))
     tuner = Tuner(args.out, settings, scoring, server, pair, goal, args.n)
 
-    unwind_on_sigterm()
+    unwind_on_signals()
     tuning, texts = tuner.tune(inputs, tried, refusal_inputs)
     page = write_tuning(tuning, texts, args.out)
     print(terminal_summary(tuning), page, sep="\n")

@@ -1,25 +1,17 @@
 """The server for a pair: the user's own, or a `conformative serve` that lives while needed."""
 
 import asyncio
-import socket
-import subprocess
-import sys
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-
-import httpx
 
 from conformative import UserError
 from conformative.options import SUFFIXES
+from conformative.processes import SERVE, LocalServer
 from conformative_client import ServedModel, Server
 from conformative_client.endpoint import Endpoint
 from conformative_client.notices import notify
 from conformative_eval.study.spec import Pair
-
-SERVE = (sys.executable, "-m", "conformative", "serve")
-_STOP_S = 30
 
 
 @contextmanager
@@ -30,25 +22,11 @@ def serving(pair: Pair, server: Server, log: Path) -> Iterator[Server]:
         return
     if not pair.instruct:
         raise UserError("the study names no model. Set instruct under [pair], or give --url.")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     base = ["--base", pair.base] if pair.base else []
-    address = ["--host", "127.0.0.1", "--port", str(port)]
-    command = [*SERVE, pair.instruct, *base, "--expose-base", *pair.serve, *address]
     notify(f"starting a server for {pair.instruct} (its log is {log})")
     log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("wb") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, stdin=subprocess.DEVNULL)
-    try:
-        url = f"http://127.0.0.1:{port}"
-        _wait_until_ready(process, url, log)
-        yield server.model_copy(update={"url": url})
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_STOP_S)
-        process.kill()
-        process.wait()
+    with LocalServer([*SERVE, pair.instruct, *base, "--expose-base", *pair.serve], log) as own:
+        yield server.model_copy(update={"url": own.url})
 
 
 def served_model(server: Server, role: str | None) -> ServedModel:
@@ -76,15 +54,3 @@ def other_checkpoint(pair: Pair, model: ServedModel) -> str | None:
         if wanted and served.get(role) and Path(wanted) != Path(served[role]):
             return f"the {role} model is {served[role]}, but the study asks for {wanted}"
     return None
-
-
-def _wait_until_ready(process: subprocess.Popen[bytes], url: str, log: Path) -> None:
-    """There is no time limit, since a first start downloads the weights."""
-    with httpx.Client(trust_env=False) as client:
-        while process.poll() is None:
-            with suppress(httpx.TransportError):
-                if client.get(f"{url}/health").is_success:
-                    return
-            time.sleep(0.25)
-    last_line = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
-    raise UserError(f"the server did not start: {last_line}\nThe rest is in {log}.")

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
@@ -11,6 +10,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from conformative import UserError
+from conformative.processes import unwind_on_signals
 from conformative_server import environment
 from conformative_server.commands.bench.systems import Loop, Server, System
 from conformative_server.commands.bench.workload import CHAT_TURNS, LONG_PROMPT_TOKENS, Cell
@@ -55,7 +55,7 @@ def main(argv: list[str]) -> int:
     settings |= {name: metadata.version(name) for name in ("vllm", "transformers", "torch")}
     report = Report(settings, roofline, limits, contest)
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    unwind_on_signals()
     try:
         contest.hold(lambda news: print(news, file=sys.stderr, flush=True))
     finally:
