@@ -1,5 +1,6 @@
 """Adds a pair's guards, schema and playground to the FastAPI app that vLLM has built."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.responses import RedirectResponse
 from starlette.staticfiles import StaticFiles
+from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.serve.exception_handling.handlers.http import http_exception_handler
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
 from conformative.options import Options
 from conformative_server.api import lifecycle, limits
 from conformative_server.api.access import Access
+from conformative_server.api.cards import Models
 from conformative_server.api.errors import (
     NameParam,
     RetryAfter,
@@ -24,6 +27,7 @@ from conformative_server.api.errors import (
 )
 from conformative_server.api.fields import sent_body
 from conformative_server.api.health import Heartbeat
+from conformative_server.pair.config import is_pair
 
 # These would read the truncated mixture as if it were one model's scores, drop a request's
 # options, or resize the engine.
@@ -44,7 +48,24 @@ REQUEST_SCHEMAS = (
 )
 
 
-def extend(app: FastAPI) -> None:
+def serve_http(serve: Callable[..., Any], app: FastAPI, *args: Any, **kwargs: Any) -> Any:
+    if is_pair(app.state.engine_client.model_config):
+        _extend(app)
+    return serve(app, *args, **kwargs)
+
+
+def init_server(init: Callable[..., None], server: Any, config: Any, **kwargs: Any) -> None:
+    state, middleware = config.app.state, [each.cls for each in config.app.user_middleware]
+    engines = (value for name in state if isinstance(value := state[name], EngineClient))
+    serves_pair = any(is_pair(engine.model_config) for engine in engines)
+    if serves_pair and not (
+        Access in middleware and isinstance(state.openai_serving_models, Models)
+    ):
+        raise RuntimeError("This vLLM set up its server without a pair's options and guards.")
+    init(server, config, **kwargs)
+
+
+def _extend(app: FastAPI) -> None:
     limits.bound_queue(app.state.vllm_config)
     heartbeat = Heartbeat(app.state.engine_client)
     lifecycle.watch(app, heartbeat)

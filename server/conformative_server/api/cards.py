@@ -3,39 +3,49 @@
 from collections.abc import Mapping
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 from huggingface_hub import ResolvedRevision
 from vllm.config import ModelConfig
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
+from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 
-from conformative_server.api.names import Name
+from conformative_server.api.names import Name, extra_names
 from conformative_server.engine.towers import Towers
 
 requested_name: ContextVar[str | None] = ContextVar("requested_name", default=None)
 
 
-def extend(models: Any, names: Mapping[str, Name], towers: Towers) -> None:
-    instruct = models.base_model_paths[0].model_path  # as the operator typed it
-    models.base_model_paths += [BaseModelPath(name, instruct) for name in names]
-    first_name, list_models = models.model_name, models.show_available_models
-    checkpoints = {"instruct": instruct, "base": towers.pair.base if towers.pair.has_base else None}
-    for name, model in towers.models.items():
-        checkpoints[f"{name}_revision"] = _commit(model)
-        if model.quantization:
-            checkpoints[f"{name}_quantization"] = model.quantization
+class Models(OpenAIServingModels):
+    names: dict[str, Name]
 
-    async def list_with_settings() -> Any:
-        cards = await list_models()
+    def add_names(self) -> None:
+        served, pair = self.base_model_paths, Towers.of(self.model_config).pair
+        self.names = extra_names([path.name for path in served], pair)
+        served += [BaseModelPath(name, served[0].model_path) for name in self.names]
+
+    def options(self, name: str, requested: Mapping[str, Any]) -> dict[str, Any]:
+        return self.names.get(name, Name()).options(requested)
+
+    @override
+    def model_name(self, lora_request: Any = None) -> str:
+        """Replies then carry the name that was asked for, with no rewriting of each chunk."""
+        return requested_name.get() or super().model_name(lora_request)
+
+    @override
+    async def show_available_models(self) -> Any:
+        towers, instruct = Towers.of(self.model_config), self.base_model_paths[0].model_path
+        pair = towers.pair
+        checkpoints = {"instruct": instruct, "base": pair.base if pair.has_base else None}
+        for name, model in towers.models.items():
+            checkpoints[f"{name}_revision"] = _commit(model)
+            if model.quantization:
+                checkpoints[f"{name}_quantization"] = model.quantization
+        cards = await super().show_available_models()
         for card in cards.data:
-            implied = names.get(card.id, Name()).options({})
-            options = towers.pair.resolve(implied).model_dump(exclude_none=True)
-            card.conformative = {**checkpoints, "settings": options}
+            settings = pair.resolve(self.options(card.id, {})).model_dump(exclude_none=True)
+            card.conformative = {**checkpoints, "settings": settings}
         return cards
-
-    models.show_available_models = list_with_settings
-    # Replies then carry the name that was asked for, with no rewriting of each chunk.
-    models.model_name = lambda lora_request=None: requested_name.get() or first_name(lora_request)
 
 
 def _commit(config: ModelConfig) -> str | None:

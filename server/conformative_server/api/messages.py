@@ -64,16 +64,10 @@ def restore(request: ChatCompletionRequest, body: Mapping[str, Any]) -> set[str]
     return dropped - given.keys()
 
 
-def keep_settings(handler: Any) -> None:
-    """Carry what we add to a chat reply into the reply that is made from it."""
-    convert = handler.messages_full_converter
-
-    def convert_with_ours(chat: Any) -> MessagesResponse:
-        reply = convert(chat)
-        usage = Usage(**dict(reply.usage), spread=chat.usage.model_extra.get("spread"))
-        return MessagesResponse(**dict(reply) | {"usage": usage, "conformative": chat.conformative})
-
-    handler.messages_full_converter = convert_with_ours
+def with_ours(reply: AnthropicMessagesResponse, chat: Any) -> MessagesResponse:
+    """Carry what we added to a chat reply into the reply that was made from it."""
+    usage = Usage(**dict(reply.usage), spread=chat.usage.model_extra.get("spread"))
+    return MessagesResponse(**dict(reply) | {"usage": usage, "conformative": chat.conformative})
 
 
 _DEFAULTS = ChatCompletionRequest(messages=[])

@@ -4,9 +4,8 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from functools import wraps
 from http import HTTPStatus
-from typing import Any, NoReturn
+from typing import Any
 
 from openai.types.responses import ResponseErrorEvent
 from vllm.entrypoints.anthropic.protocol import translate_error_type
@@ -40,19 +39,6 @@ async def start(
             await stream.aclose()
             return ErrorResponse(error=error)
     return _resume(opening, stream, settings, spread)
-
-
-def pass_errors_on(responses_handler: Any) -> None:
-    """vLLM would make an event of a server error, and crash when its own schema refuses that.
-
-    Guarded by test_scores_that_are_not_numbers_get_500.
-    """
-
-    @wraps(responses_handler._convert_generation_error_to_streaming_response)
-    def pass_on(error: VLLMError) -> NoReturn:
-        raise error
-
-    responses_handler._convert_generation_error_to_streaming_response = pass_on
 
 
 async def with_error_event(stream: Stream) -> Stream:
@@ -101,14 +87,15 @@ async def _resume(
         for index, event in enumerate(await opening):
             yield event if index else _with_settings(event, settings)
         async for event in stream:
-            yield _with_spread(event, dict(spread)) if spread else event
+            yield _with_spread(event, spread) if spread else event
 
 
-def _with_spread(event: Any, spread: dict[str, int]) -> Any:
-    if isinstance(event, str):  # In a reply's text the quotes would be escaped.
-        return event.replace('"usage":{', f'"usage":{{"spread":{json.dumps(spread)},', 1)
+def _with_spread(event: Any, spread: Mapping[str, int]) -> Any:
+    if isinstance(event, str):
+        head, usage, rest = event.partition('"usage":{')  # In a reply's text, quotes are escaped.
+        return f'{head}{usage}"spread":{json.dumps(spread)},{rest}' if usage else event
     if (response := dict(event).get("response")) and response.usage:
-        response.usage.spread = spread
+        response.usage.spread = dict(spread)
     return event
 
 

@@ -1,8 +1,9 @@
-"""Which openings to keep: those that are unlike one another, and likely. Needs only NumPy."""
+"""Which openings to keep: those that are unlike one another, and likely."""
 
 from collections.abc import Sequence
 
-import numpy as np
+import torch
+from torch import Tensor
 
 # docs/diverse.md says how these were chosen.
 OPENING = 40  # tokens of a reply that are compared
@@ -25,30 +26,30 @@ def choose(
     texts, so that whatever the prompt or the language dictates counts for little.
     """
     bags = [_trigrams(text) for text in (*openings, *avoided)]
-    sizes = np.array([len(bag) for bag in bags])
-    starts, owners = np.append(0, sizes.cumsum()), np.arange(len(bags)).repeat(sizes)
-    _, grams, holders = np.unique(np.concatenate(bags), return_inverse=True, return_counts=True)
-    weights = np.log((len(bags) + 1) / holders[grams])
-    weights /= np.sqrt(np.bincount(owners, weights**2))[owners]
+    sizes = torch.tensor([len(bag) for bag in bags])
+    starts, owners = [0, *sizes.cumsum(0).tolist()], torch.repeat_interleave(sizes)
+    _, grams, holders = torch.cat(bags).unique(return_inverse=True, return_counts=True)
+    weights = ((len(bags) + 1) / holders[grams].double()).log()
+    weights /= owners.bincount(weights**2)[owners].sqrt()
     drawn = slice(starts[len(openings)])
 
-    def similarity_to(text: int) -> np.ndarray:  # [len(openings)]
-        vector, own = np.zeros(len(holders)), slice(starts[text], starts[text + 1])
+    def similarity_to(text: int) -> Tensor:  # [len(openings)]
+        vector, own = weights.new_zeros(len(holders)), slice(starts[text], starts[text + 1])
         vector[grams[own]] = weights[own]
-        return np.bincount(owners[drawn], weights[drawn] * vector[grams[drawn]], len(openings))
+        return owners[drawn].bincount(weights[drawn] * vector[grams[drawn]], len(openings))
 
-    nearest = (sizes[: len(openings)] == 0).astype(float)  # An empty reply adds nothing.
+    nearest = (sizes[: len(openings)] == 0).double()  # An empty reply adds nothing.
     for text in range(len(openings), len(bags)):
-        nearest = np.maximum(nearest, similarity_to(text))
-    merit, kept, has_repeat = LIKELIHOOD * np.array(logprobs), [], False
+        nearest = nearest.maximum(similarity_to(text))
+    merit, kept, has_repeat = LIKELIHOOD * weights.new_tensor(logprobs), [], False
     for _ in range(count):
         kept.append(best := int((merit - nearest).argmax()))
         has_repeat |= bool(nearest[best] > REPEAT)
-        merit[best], nearest = -np.inf, np.maximum(nearest, similarity_to(best))
+        merit[best], nearest = -torch.inf, nearest.maximum(similarity_to(best))
     return sorted(kept), has_repeat
 
 
-def _trigrams(text: str) -> np.ndarray:
-    spaced = f" {' '.join(text.casefold().split())} "
-    codes = np.frombuffer(spaced.encode(), np.uint8).astype(np.int32)
-    return np.unique(codes[:-2] << 16 | codes[1:-1] << 8 | codes[2:])
+def _trigrams(text: str) -> Tensor:
+    spaced = f" {' '.join(text.casefold().split())} ".encode()
+    grams = {int.from_bytes(spaced[i : i + 3]) for i in range(len(spaced) - 2)}
+    return torch.tensor([*grams], dtype=torch.int32)

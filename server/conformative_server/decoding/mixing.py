@@ -1,4 +1,4 @@
-"""The mathematics of conformative decoding. Needs only torch, and never waits for the device."""
+"""Mixing the base into the tokens that truncation has left. It never waits for the device."""
 
 import torch
 from torch import Tensor

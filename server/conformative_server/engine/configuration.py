@@ -2,32 +2,23 @@
 
 import os
 
-from vllm import ModelRegistry, envs
+from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
 from conformative import UserError
+from conformative_server import hooks
 from conformative_server.engine.towers import Towers
 from conformative_server.pair.checkpoint import LOAD_FORMATS
-from conformative_server.pair.config import ARCHITECTURE, PairConfig
-
-
-def install() -> None:
-    MODELS_CONFIG_MAP[ARCHITECTURE] = PairSetup
-    # `--model-impl transformers` is for the towers. vLLM would take it to replace the pair.
-    # Guarded by test_llama_through_transformers_as_on_a_gpu.
-    resolve = ModelRegistry._try_resolve_transformers
-    ModelRegistry._try_resolve_transformers = lambda name, *args: (
-        None if name == ARCHITECTURE else resolve(name, *args)
-    )
+from conformative_server.pair.config import PairConfig
 
 
 class PairSetup(VerifyAndUpdateConfig):
     @staticmethod
     def verify_and_update_model_config(config: ModelConfig) -> None:
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
-        pair = PairConfig.of(config)
-        assert pair is not None
+        hooks.install()
+        pair = PairConfig.parse(getattr(config.hf_config, "conformative", {}))
         config.towers = towers = Towers.read(config, pair)
 
         limit = towers.base.max_model_len

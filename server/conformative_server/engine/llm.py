@@ -4,7 +4,9 @@ from typing import Any
 
 from vllm import LLM
 
+from conformative_server.engine.plan import Plan
 from conformative_server.engine.search import Search
+from conformative_server.engine.towers import Towers
 
 
 class SpreadingLLM(LLM):
@@ -15,8 +17,10 @@ class SpreadingLLM(LLM):
         self._searches: dict[str, Search] = {}
 
     def _add_request(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> str:
-        if not (search := Search.of(params, self.model_config, prompt)):
-            return super()._add_request(prompt, params, *args, **kwargs)
+        plan = Plan.of(params, Towers.of(self.model_config))
+        if not plan.spread:
+            return super()._add_request(prompt, plan.attached_to(params), *args, **kwargs)
+        search = Search(params, plan, self.model_config, prompt)
         search.join(caller=(id(self),), address=None)
         wider = search.candidate(0, params.n + search.num_spare(params.n))
         request_id = super()._add_request(prompt, wider, *args, **kwargs)

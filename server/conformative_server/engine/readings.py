@@ -9,9 +9,9 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from conformative_server.engine.base_prompt import BasePrompt
+from conformative_server.decoding.roles import Vocabulary
 from conformative_server.engine.lanes import Wait
-from conformative_server.pair.vocabulary import Vocabulary
+from conformative_server.engine.plan import Plan
 
 
 class Prefill(NamedTuple):
@@ -31,21 +31,21 @@ class Readings:
         self._for_base_np[:, vocabulary.num_shared :] = self._line_break_id
         self._for_base_np[1, list(vocabulary.marker_ids)] = self._line_break_id
         self._for_base = torch.from_numpy(self._for_base_np).to(device)
-        # By request id, for the few requests that have a `BasePrompt`.
+        # By request id, for the few requests whose plan has `prompts`.
         self._prefills: dict[str, dict[str, Prefill]] = {"instruct": {}, "base": {}}
         # CUDA graphs read their inputs from a fixed address.
         self._ids = {tower: self._for_base.new_zeros(max_num_tokens) for tower in self._prefills}
 
-    def add_request(self, request: NewRequestData, plain: bool) -> None:
-        if not (prompt := BasePrompt.of(request.sampling_params)):
+    def add_request(self, request: NewRequestData, plan: Plan) -> None:
+        if not (prompts := plan.prompts):
             return
         ids, longer = np.array(request.prefill_token_ids, np.int32), request.prompt_len
-        base = self._for_base_np[int(plain), ids]
-        base[prompt.hidden] = self._line_break_id
-        if prompt.token_ids:
-            base = np.concatenate([prompt.token_ids, base[longer:]], dtype=np.int32)
-        own = {"instruct": ids[longer - prompt.instruct_length :], "base": base}
-        for tower, length in prompt.lengths.items():
+        base = self._for_base_np[int(plan.base_context == "plain"), ids]
+        base[prompts.hidden] = self._line_break_id
+        if prompts.base_ids:
+            base = np.concatenate([prompts.base_ids, base[longer:]], dtype=np.int32)
+        own = {"instruct": ids[longer - prompts.instruct_length :], "base": base}
+        for tower, length in prompts.lengths.items():
             wait = Wait.of(length, longer, self.block_size)
             self._prefills[tower][request.req_id] = Prefill(own[tower], wait)
 

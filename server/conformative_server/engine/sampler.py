@@ -16,12 +16,12 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from conformative_server.decoding.mixing import clear_dead_rows_, fused_mix_base_, mix_base_
+from conformative_server.decoding.roles import Vocabulary
 from conformative_server.decoding.truncation import exclude_top_choices, keep_typical
 from conformative_server.engine.scheduling import NO_TOKEN, NOT_FINITE
 from conformative_server.engine.slots import MIN_MASS, Slots
 from conformative_server.engine.spans import Spans
 from conformative_server.pair.sizing import CHUNK_SCORES
-from conformative_server.pair.vocabulary import Vocabulary
 
 
 class PairSampler(Sampler):

@@ -1,15 +1,12 @@
-"""What vLLM's scheduler must know of a pair: which blocks may be shared, and who has failed.
-
-Each wrapper acts only on marks that a pair's admission or sampler has left.
-"""
+"""What vLLM's scheduler must know of a pair: which blocks may be shared, and who has failed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from msgspec.structs import replace
+from vllm.config import SchedulerConfig
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreRequest
@@ -17,8 +14,10 @@ from vllm.v1.metrics.stats import PrefillStats
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from conformative_server.engine.base_prompt import BasePrompt
+from conformative_server import hooks
 from conformative_server.engine.lanes import Wait
+from conformative_server.engine.orphans import end_with_parent
+from conformative_server.engine.plan import Plan, Prompts
 
 # The sampler reports these in place of a row's count of NaNs, which reaches us with no extra wait.
 NO_TOKEN, NOT_FINITE = -1, -2
@@ -36,55 +35,61 @@ ERRORS = {
 }
 
 
-def install() -> None:
-    """Guarded by TestBasePrompt, test_markers.py and test_dead_rows.py."""
-    convert, add, update = (
-        Request.from_engine_core_request,
-        Scheduler.add_request,
-        Scheduler.update_from_output,
-    )
+def convert_request(
+    convert: Callable[..., Request], request: EngineCoreRequest, hasher: Any, *args: Any
+) -> Request:
+    """The scheduler counts one sequence, as long as the longer of the two prompts."""
+    if not (prompts := _prompts(request)):
+        return convert(request, hasher, *args)
+    ids = np.array(request.prompt_token_ids, np.int64)
+    # Repeating a token of the prompt leaves the repetition penalty as it is.
+    padding = max(prompts.lengths.values()) - len(ids)
+    ids = np.pad(ids, (padding, 0), mode="edge")
+    if prompts.hidden and hasher:
+        marked = ids.copy()
+        marked[prompts.hidden] = ~ids[prompts.hidden]
+        hasher = _hashing_as(convert(replace(request, prompt_token_ids=marked.tolist()), hasher))
+    padded = convert(replace(request, prompt_token_ids=ids.tolist()), hasher)
+    if padding:
+        padded.prefill_stats = _UnpaddedStats(padding=padding)
+    return padded
 
-    @wraps(convert)
-    def convert_for_both(request: EngineCoreRequest, hasher: Any, *args: Any) -> Request:
-        if not (prompt := BasePrompt.of(request.sampling_params)):
-            return convert(request, hasher, *args)
-        ids = np.array(request.prompt_token_ids, np.int64)
-        # Repeating a token of the prompt leaves the repetition penalty as it is.
-        padding = max(prompt.lengths.values()) - len(ids)
-        ids = np.pad(ids, (padding, 0), mode="edge")
-        if prompt.hidden and hasher:
-            marked = ids.copy()
-            marked[prompt.hidden] = ~ids[prompt.hidden]
-            hasher = _hashing_as(
-                convert(replace(request, prompt_token_ids=marked.tolist()), hasher)
-            )
-        padded = convert(replace(request, prompt_token_ids=ids.tolist()), hasher)
-        if padding:
-            padded.prefill_stats = _UnpaddedStats(padding=padding)
-        return padded
 
-    @wraps(add)
-    def add_with_timely_blocks(self: Scheduler, request: Request) -> None:
-        if (prompt := BasePrompt.of(request.sampling_params)) and prompt.token_ids:
-            shorter, longer = sorted(prompt.lengths.values())
+def scheduler_class(choose: Callable[[SchedulerConfig], type], config: SchedulerConfig) -> type:
+    return hooks.subclass(choose(config), PairScheduler)
+
+
+class PairScheduler(Scheduler):
+    """It acts only on marks that a pair's admission or sampler has left."""
+
+    @override
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        end_with_parent()
+
+    @override
+    def add_request(self, request: Request) -> None:
+        if (prompts := _prompts(request)) and prompts.base_ids:
+            shorter, longer = sorted(prompts.lengths.values())
             wait = Wait.of(shorter, longer, self.block_size)
             # A block without a hash is never shared.
             num_tokens = wait.num_timely_blocks(self.block_size) * self.block_size
             del request.block_hashes[num_tokens // self.hash_block_size :]
             request._block_hasher = None
-        add(self, request)
+        super().add_request(request)
 
-    @wraps(update)
-    def update_or_fail(self: Scheduler, scheduled: Any, output: ModelRunnerOutput) -> Any:
+    @override
+    def update_from_output(self, scheduled: Any, output: ModelRunnerOutput) -> Any:
         for row, (request_id, code) in enumerate((output.num_nans_in_logits or {}).items()):
             if code in ERRORS and output.sampled_token_ids[row]:  # not in mid-prompt
                 output.sampled_token_ids[row] = []
                 self.grammar_compile_error_reqs[request_id] = ERRORS[code]
-        return update(self, scheduled, output)
+        return super().update_from_output(scheduled, output)
 
-    Request.from_engine_core_request = staticmethod(convert_for_both)
-    Scheduler.add_request = add_with_timely_blocks
-    Scheduler.update_from_output = update_or_fail
+
+def _prompts(request: Request | EngineCoreRequest) -> Prompts | None:
+    plan = Plan.admitted(request.sampling_params)
+    return plan.prompts if plan else None
 
 
 def _hashing_as(twin: Request) -> Callable[[Request], list[Any]]:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from copy import copy
 from typing import Any, Self
 
 from cachetools import LRUCache
@@ -10,11 +9,11 @@ from vllm import CompletionOutput, SamplingParams
 from vllm.config import ModelConfig
 from vllm.renderers.inputs.preprocess import extract_prompt_components
 
-from conformative.options import MAX_AVOIDED, Options
+from conformative.options import MAX_AVOIDED
 from conformative_server.decoding.choice import MIN_SAMPLES, OPENING, SPARE, choose
+from conformative_server.decoding.roles import Vocabulary
+from conformative_server.engine.plan import Plan
 from conformative_server.engine.towers import Towers
-from conformative_server.pair.config import ARCHITECTURE
-from conformative_server.pair.vocabulary import Vocabulary
 
 MEMORY = 65_536  # openings, over all callers
 _groups: LRUCache[int, deque["Opening"]] = LRUCache(MEMORY, getsizeof=lambda group: len(group) + 1)
@@ -44,26 +43,19 @@ class Opening:
 
 class Search:
     def __init__(
-        self, params: SamplingParams, options: Options, config: ModelConfig, prompt: Any
+        self, params: SamplingParams, plan: Plan, config: ModelConfig, prompt: Any
     ) -> None:
-        self.params, self._options, self._towers = params, options, Towers.of(config)
+        self.params, self._plan, self._towers = params, plan, Towers.of(config)
+        self._ordinary = plan.model_copy(update={"spread": 0.0, "avoid": []})
         self._prompt_ids = extract_prompt_components(config, prompt).token_ids or []
         self._earlier: deque[Opening] = deque(maxlen=MAX_AVOIDED)
         self._key: int | None = None
-        self._has_siblings = params.n > 1 or bool(options.avoid)
-
-    @classmethod
-    def of(cls, params: Any, config: ModelConfig, prompt: Any) -> Self | None:
-        """None for a request without `spread`. Raises `OptionError`."""
-        if ARCHITECTURE not in config.architectures or not isinstance(params, SamplingParams):
-            return None
-        options = Towers.of(config).pair.resolve(params.extra_args or {})
-        return cls(params, options, config, prompt) if options.spread else None
+        self._has_siblings = params.n > 1 or bool(plan.avoid)
 
     def join(self, caller: tuple[Any, ...], address: str | None) -> None:
         """Meet the caller's earlier replies in its group, or if unseeded in this conversation."""
-        if self._options.group:
-            self._key = hash((caller, self._options.group))
+        if self._plan.group:
+            self._key = hash((caller, self._plan.group))
         elif self.params.seed is None:
             self._key = hash((caller, address, *self._prompt_ids))
         if self._key is not None:
@@ -72,15 +64,14 @@ class Search:
 
     def num_spare(self, count: int) -> int:
         has_choice = self._has_siblings and self.params.temperature > 0
-        return has_choice * max(1, round(self._options.spread * SPARE * max(count, MIN_SAMPLES)))
+        return has_choice * max(1, round(self._plan.spread * SPARE * max(count, MIN_SAMPLES)))
 
     def candidate(self, first: int, n: int = 1) -> SamplingParams:
         """The parameters of `n` ordinary samples. The first `params.n` are plain sampling's."""
-        own = copy(self.params)
+        own = self._ordinary.attached_to(self.params)
         own.n, own.skip_clone = n, False
         own.seed = None if own.seed is None else (own.seed + first + 2**63) % 2**64 - 2**63
         own.logprobs = 0 if own.num_logprobs is None else own.logprobs
-        own.extra_args = (own.extra_args or {}) | {"spread": 0.0}
         return own
 
     def opening(self) -> Opening:
@@ -90,7 +81,7 @@ class Search:
         decode = self._towers.tokenizer.decode
         texts = [decode(opening.token_ids) for opening in openings]
         # Of a text that came with the request, as much as the longest opening.
-        avoided = [text[: max(map(len, texts))] for text in self._options.avoid]
+        avoided = [text[: max(map(len, texts))] for text in self._plan.avoid]
         avoided += [decode(opening.token_ids) for opening in self._earlier]
         logprobs = [opening.logprob / (len(opening.token_ids) or 1) for opening in openings]
         return choose(texts, logprobs, avoided, count)

@@ -1,8 +1,7 @@
-"""Each running request's options, as arrays indexed by its slot in vLLM's model runner."""
+"""Each running request's plan, as arrays indexed by its slot in vLLM's model runner."""
 
 import numpy as np
 import torch
-from vllm import SamplingParams
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
 from conformative.options import XTC_THRESHOLD
@@ -35,19 +34,18 @@ class Slots:
         # vLLM's dummy runs use slots that no request has filled, and must run both towers.
         self.reads_base = np.full(max_num_reqs, has_base)
 
-    def add_request(self, slot: int, params: SamplingParams, plan: Plan) -> None:
-        options = plan.options
+    def add_request(self, slot: int, plan: Plan) -> None:
         self.weight.np[slot] = plan.weight
-        self.min_p.np[slot] = params.min_p
-        self.typical_p.np[slot] = max(options.typical_p, MIN_MASS) if params.temperature > 0 else 1
-        threshold = XTC_THRESHOLD if options.xtc_threshold is None else options.xtc_threshold
+        self.min_p.np[slot] = plan.min_p
+        self.typical_p.np[slot] = max(plan.typical_p, MIN_MASS) if plan.temperature else 1
+        threshold = XTC_THRESHOLD if plan.xtc_threshold is None else plan.xtc_threshold
         self.xtc_threshold.np[slot] = max(threshold, MIN_MASS)
-        self.xtc_probability.np[slot] = options.xtc_probability if params.temperature > 0 else 0
-        self.keep_control.np[slot] = options.control_tokens == "keep"
-        self.mix_first.np[slot] = options.mix_before_truncation
-        self.mix_reasoning.np[slot] = options.mix_reasoning
-        self.base_only.np[slot] = options.base_only
-        self.plain_context[slot] = options.base_context == "plain"
+        self.xtc_probability.np[slot] = plan.xtc_probability if plan.temperature else 0
+        self.keep_control.np[slot] = plan.control_tokens == "keep"
+        self.mix_first.np[slot] = plan.mix_before_truncation
+        self.mix_reasoning.np[slot] = plan.mix_reasoning
+        self.base_only.np[slot] = plan.base_only
+        self.plain_context[slot] = plan.base_context == "plain"
         self.reads_base[slot] = plan.reads_base
 
     def apply_staged_writes(self) -> None:

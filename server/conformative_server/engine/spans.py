@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 
-from conformative_server.pair.vocabulary import Vocabulary
+from conformative_server.decoding.roles import Vocabulary
 
 
 class Spans:

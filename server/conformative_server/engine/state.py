@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 from vllm.v1.worker.utils import AttentionGroup
 
-from conformative_server.engine import graphs
+from conformative_server import hooks
 from conformative_server.engine.lanes import Lane
 from conformative_server.engine.plan import Plan
 from conformative_server.engine.readings import Readings
@@ -49,7 +49,7 @@ class PairState(DefaultModelState):
         # A pipeline's stage sends both towers' activations on.
         if vllm_config.parallel_config.pipeline_parallel_size > 1 or not towers.pair.has_base:
             self.towers_that_may_idle = []
-        graphs.install()
+        hooks.install(worker=True)
 
     def _lane(self, tower: str) -> Lane:
         layers = get_layers_from_vllm_config(self.vllm_config, Attention).items()
@@ -72,10 +72,9 @@ class PairState(DefaultModelState):
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
         params, token_ids = new_req_data.sampling_params, new_req_data.prefill_token_ids
-        assert params is not None
-        plan = Plan.of(params, self.towers.pair)
-        self.slots.add_request(req_index, params, plan)
-        self.readings.add_request(new_req_data, self.slots.plain_context[req_index])
+        plan = Plan.admitted(params) or Plan.resolve({}, params, self.towers)
+        self.slots.add_request(req_index, plan)
+        self.readings.add_request(new_req_data, plan)
         if self.spans:
             self.spans.add_request(req_index, token_ids)
 
@@ -114,7 +113,7 @@ class PairState(DefaultModelState):
     def prepare_inputs(self, input_batch: InputBatch, req_states: RequestState) -> dict[str, Any]:
         self.batch, rows = input_batch, input_batch.idx_mapping_np
         self.readings.write(input_batch, self.slots.plain_context[rows])
-        # Safe because `Plan.cache_key` keeps the KV blocks left unwritten from other requests.
+        # Safe because the cache salt keeps the KV blocks left unwritten from other requests.
         readers = {"instruct": ~self.slots.base_only.np[rows], "base": self.slots.reads_base[rows]}
         self.idle_tower = next((t for t in self.towers_that_may_idle if not readers[t].any()), None)
         own = self._tower_inputs(input_batch.num_tokens_after_padding)
@@ -144,12 +143,10 @@ class PairState(DefaultModelState):
     def dummy_sampler_run(self, sampler: PairSampler, hidden_states: Tensor) -> bool:
         """Sample a full batch at its most costly, so that vLLM sets that much memory aside."""
         params = SamplingParams.for_sampler_warmup()
-        pair = self.towers.pair
-        params.extra_args = {"gamma": pair.min_gamma if pair.has_base else 1, "typical_p": 0.9}
-        params.extra_args["xtc_probability"] = float(pair.min_gamma == 0)
-        plan = Plan.of(params, pair)
+        costly = {"gamma": 1 - self.towers.pair.has_base, "typical_p": 0.9, "xtc_probability": 1}
+        plan = Plan.resolve({}, params, self.towers).model_copy(update=costly)
         for slot in self.batch.idx_mapping_np:
-            self.slots.add_request(slot, params, plan)
+            self.slots.add_request(slot, plan)
             sampler.add_request(slot, params)
         self.slots.apply_staged_writes()
         sampler.apply_staged_writes()

@@ -13,9 +13,11 @@ from vllm.tokenizers import cached_get_tokenizer
 
 from conformative import UserError
 from conformative.validation import describe
+from conformative_server import hooks
+from conformative_server.decoding.roles import Vocabulary
 from conformative_server.pair.checkpoint import Checkpoint
 from conformative_server.pair.config import PairConfig
-from conformative_server.pair.vocabulary import Vocabulary
+from conformative_server.pair.vocabulary import read_vocabulary
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class Towers:
     instruct: ModelConfig
     base: ModelConfig  # With no base, the instruct stands in as the source of its facts.
     vocabulary: Vocabulary
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The pair has arrived in another of vLLM's processes."""
+        vars(self).update(state)
+        hooks.install()
 
     @classmethod
     def of(cls, model_config: ModelConfig) -> Self:
@@ -41,7 +48,7 @@ class Towers:
             _tokenizer(instruct)
         for tower in instruct, base:
             _check_architecture(tower)
-        vocabulary = Vocabulary.of(
+        vocabulary = read_vocabulary(
             _tokenizer(instruct),
             _tokenizer(base),
             base_width=base.get_vocab_size(),

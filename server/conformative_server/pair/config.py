@@ -18,6 +18,10 @@ NO_BASE = "none"
 DEFAULT_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def is_pair(config: "ModelConfig") -> bool:
+    return ARCHITECTURE in config.architectures
+
+
 class PairConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -49,13 +53,6 @@ class PairConfig(BaseModel):
             return cls.model_validate(settings)
         except ValidationError as error:
             raise UserError(describe(error)) from None
-
-    @classmethod
-    def of(cls, model_config: "ModelConfig") -> Self | None:
-        """The pair that `model_config` describes, or None for an ordinary model."""
-        if ARCHITECTURE not in model_config.architectures:
-            return None
-        return cls.parse(getattr(model_config.hf_config, "conformative", {}))
 
     @property
     def has_base(self) -> bool:

@@ -3,6 +3,7 @@
 import json
 import sys
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -102,9 +103,9 @@ def test_one_model_alone_ignores_the_operators_defaults(name):
     defaults = {"typical_p": 0.5, "gamma": 0.2, "spread": 1, "group": "all", "base_only": True}
     pair = PairConfig.parse({"base": BASE, "expose_base": True, "defaults": defaults})
     options = extra_names(["pair"], pair)[name].options({})
-    plan = Plan.of(SamplingParams(extra_args=options), pair)
-    assert (plan.weight, plan.options.spread, plan.options.typical_p) == (0, 0, 1)
-    assert plan.reads_base != plan.reads_instruct == (name == "pair:instruct")
+    plan = Plan.resolve(options, SamplingParams(), Mock(pair=pair))
+    assert (plan.weight, plan.spread, plan.typical_p, plan.top_p) == (0, 0, 1, 1)
+    assert f"pair:{plan.mode}" == name
 
 
 def test_the_other_routes_sample_as_chat_does(server):

@@ -10,59 +10,70 @@ import pytest
 import uvicorn
 from fastapi import FastAPI
 from starlette.datastructures import State
+from starlette.middleware import Middleware
 from vllm.engine.protocol import EngineClient
-from vllm.entrypoints.generate import api_router
+from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.entrypoints.launchers.launcher import NoSignalServer
+from vllm.entrypoints.openai.chat_completion.batch_serving import OpenAIServingChatBatch
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+from vllm.entrypoints.openai.models.serving import OpenAIServingModels
+from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
-from conformative_server import api
-from conformative_server.api import app, handlers
+from conformative_server import api, hooks
+from conformative_server.api import app, contest, handlers
+from conformative_server.api.access import Access
+from conformative_server.api.cards import Models
+from conformative_server.engine.plan import Plan
 from conformative_server.pair.config import ARCHITECTURE, PairConfig
 
-HANDLERS = [
-    "openai_serving_chat",
-    "openai_serving_chat_batch",
-    "openai_serving_completion",
-    "openai_serving_responses",
-    "anthropic_serving_messages",
-    "cohere_serving_chat_v2",
-]
+HANDLERS = {
+    "openai_serving_models": OpenAIServingModels,
+    "openai_serving_chat": OpenAIServingChat,
+    "openai_serving_chat_batch": OpenAIServingChatBatch,
+    "openai_serving_completion": OpenAIServingCompletion,
+    "openai_serving_responses": OpenAIServingResponses,
+    "anthropic_serving_messages": AnthropicServingMessages,
+    "cohere_serving_chat_v2": OpenAIServingChat,
+}
 
 
 def engine(architecture=ARCHITECTURE):
-    config = Mock(architectures=[architecture], hf_config=Mock(conformative={"base": "base"}))
-    config.towers.pair = PairConfig(base="base")
+    config = Mock(architectures=[architecture], towers=Mock(pair=PairConfig(base="base")))
     return Mock(EngineClient, model_config=config)
 
 
 @pytest.fixture
-def state(monkeypatch):
-    """What vLLM's set-up leaves behind for the batch runner, with our hooks in place."""
-    monkeypatch.setattr(api_router, "init_generate_state", AsyncMock())
-    monkeypatch.setattr(api_router, "register_generate_api_routers", Mock())
-    monkeypatch.setattr(handlers.cards, "extend", Mock())
-    api._extend_set_up()
-    models = Mock(base_model_paths=[Namespace(name="pair")])
-    parts = {"engine_client": engine(), "openai_serving_models": models}
-    return State(parts | {name: Mock() for name in HANDLERS} | {"args": Namespace(input_file="in")})
+def state():
+    """What vLLM's set-up leaves behind."""
+    state = State({name: object.__new__(cls) for name, cls in HANDLERS.items()})
+    state.engine_client, models = engine(), state.openai_serving_models
+    models.model_config = state.engine_client.model_config
+    models.base_model_paths = [Namespace(name="pair", model_path="folder")]
+    return state
 
 
 def set_up(state):
-    asyncio.run(api_router.init_generate_state(state.engine_client, state))
-
-
-def test_only_the_batch_runner_may_lack_an_app(state):
-    set_up(state)
-    assert isinstance(state.openai_serving_chat.create_chat_completion, handlers.PairHandler)
-    state.args = Namespace()
-    with pytest.raises(AttributeError, match="'app'"):
-        set_up(state)
+    asyncio.run(handlers.init_state(AsyncMock(), state.engine_client, state))
 
 
 @pytest.mark.parametrize("name", HANDLERS)
 def test_a_renamed_handler_stops_start_up(state, name):
     delattr(state, name)
     with pytest.raises(AttributeError, match=name):
+        set_up(state)
+
+
+def test_a_renamed_method_stops_start_up(state, monkeypatch):
+    monkeypatch.delattr(OpenAIServingCompletion, "create_completion")
+    with pytest.raises(AttributeError, match="create_completion"):
+        set_up(state)
+
+
+def test_a_new_method_that_we_would_hide_stops_start_up(state, monkeypatch):
+    monkeypatch.setattr(OpenAIServingChat, "_plan", None, raising=False)
+    with pytest.raises(AttributeError, match="_plan"):
         set_up(state)
 
 
@@ -89,12 +100,36 @@ def test_a_renamed_route_stops_start_up():
         app._remove_route(FastAPI(), "/generative_scoring")
 
 
-def test_a_pair_that_missed_its_set_up_is_not_served(monkeypatch):
-    monkeypatch.setattr(NoSignalServer, "__init__", NoSignalServer.__init__)  # to be restored
-    api._check_before_listening()
+def test_a_pair_that_missed_its_set_up_is_not_served():
+    hooks.install()
     config = uvicorn.Config(FastAPI(), log_config=None)
     config.app.state.any_name = engine("LlamaForCausalLM")
     assert NoSignalServer(config).config is config
     config.app.state.any_name = engine()
-    with pytest.raises(RuntimeError, match="without a pair's options and guards"):
-        NoSignalServer(config)
+    for models, middleware in (Models, []), (OpenAIServingModels, [Middleware(Access)]):
+        config.app.state.openai_serving_models = object.__new__(models)
+        config.app.user_middleware = middleware
+        with pytest.raises(RuntimeError, match="without a pair's options and guards"):
+            NoSignalServer(config)
+
+
+def test_a_request_is_resolved_once(state, monkeypatch):
+    resolve, sent = Mock(wraps=Plan.resolve), []
+    monkeypatch.setattr(Plan, "resolve", resolve)
+
+    async def create(self, request, raw_request):
+        params = request.to_sampling_params(1, {})
+        contest.generate(
+            lambda *args: sent.append(args[2]), self.engine_client, "Once", params, "id"
+        )
+        return Namespace()
+
+    monkeypatch.setattr(OpenAIServingCompletion, "create_completion", create)
+    monkeypatch.setattr(handlers.limits, "check_samples", Mock())
+    set_up(state)
+    handler, config = state.openai_serving_completion, state.engine_client.model_config
+    vars(handler).update(state._state, models=state.openai_serving_models, model_config=config)
+    handler.default_sampling_params = {}
+    reply = asyncio.run(handler.create_completion(CompletionRequest(prompt="Once", gamma=0.2)))
+    assert Plan.of(sent[0], config.towers).settings == reply.conformative
+    assert (reply.conformative["gamma"], resolve.call_count) == (0.2, 1)

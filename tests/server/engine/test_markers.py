@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from conformative_server.pair.markers import marker_positions
-from conformative_server.pair.vocabulary import Vocabulary
+from conformative_server.pair.vocabulary import read_vocabulary
 from tests.server.engine.engines import TOLERANCE, chat, engine, request, worst_error
 from tests.server.oracle import Oracle
 from tests.server.tiny import BASE, write_model
@@ -31,7 +31,7 @@ def test_only_the_words_of_a_chat_are_left(family):
     tokenizer.add_tokens(special, special_tokens=True)
     turn = opening.replace("ROLE", "{{ m.role }}") + "{{ m.content }}" + closing
     tokenizer.chat_template = "{% for m in messages %}" + turn + "{% endfor %}"
-    vocabulary = Vocabulary.of(
+    vocabulary = read_vocabulary(
         tokenizer, tokenizer, base_width=len(tokenizer), stop_ids=[0], base_stop_ids=[0]
     )
     turns = {"system": "Be brief", "user": "Mind the <b> tag", "assistant": "Done"}

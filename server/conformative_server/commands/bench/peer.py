@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, TopP
 
 from conformative_server.commands.bench.workload import PACE_STEPS, TOP_P, Job, Reply, shared_length
 from conformative_server.decoding.mixing import base_shift, mix_
-from conformative_server.pair.vocabulary import Vocabulary
+from conformative_server.pair.vocabulary import read_vocabulary
 
 
 class TransformersPair:
@@ -37,7 +37,7 @@ class TransformersPair:
             torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
             for model in self.models
         )
-        self.vocabulary = vocabulary = Vocabulary.of(
+        self.vocabulary = vocabulary = read_vocabulary(
             AutoTokenizer.from_pretrained(instruct),
             AutoTokenizer.from_pretrained(base),
             base_width=self.models[1].config.vocab_size,
