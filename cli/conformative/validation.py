@@ -1,6 +1,24 @@
 """pydantic's complaints, as one line for a user."""
 
-from pydantic import ValidationError
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from conformative import UserError
+
+
+class Table(BaseModel):
+    """Settings that are frozen and checked once. An unknown key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: dict[str, Any], place: str) -> Self:
+        """Raises `UserError` naming the first bad key."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise UserError(f"{place}: {describe(error)}.") from None
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:

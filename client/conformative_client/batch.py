@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from conformative_client.endpoint import Endpoint
 from conformative_client.jobs import Job, Jobs
 from conformative_client.progress import Progress
 from conformative_client.prompts import Prompt
-from conformative_client.replies import Completion, Fatal, Rejected
+from conformative_client.replies import Completion, Fatal, Rejected, parse_completions
 from conformative_client.run import FAILURES, Failure, IncompleteRun, Manifest, Run, Sample
 from conformative_client.sender import Sender
 from conformative_client.settings import Server
@@ -68,8 +69,9 @@ class Batch:
                 texts: list[str] = []
                 for job in series:
                     results: Sequence[Completion | Exception]
+                    parse = partial(parse_completions, n=len(job.indices))
                     try:
-                        results = await self._sender.send(client, job.path, job.after(texts))
+                        results = await self._sender.send(client, job.path, job.after(texts), parse)
                     except (Rejected, Fatal) as error:
                         results = [error] * len(job.indices)
                     self._store(job, results, samples, failures)

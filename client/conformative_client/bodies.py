@@ -30,7 +30,7 @@ _ONLY_OURS = Options.model_fields.keys() - {"gamma", *SHARED}
 
 def check_settings(settings: Settings) -> None:
     extra = settings.extra_body
-    for name, value in _with_xargs(extra).items():
+    for name, value in with_xargs(extra).items():
         if name in _HAVE_OPTIONS and value is not None:
             raise UserError(f'extra body: set "{name}" with --{name.replace("_", "-")} instead.')
         if name in OPTIONS and getattr(settings, name) is not None:
@@ -86,7 +86,7 @@ def for_model(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
     """Refuse what the server would ignore, and leave out what it might reject."""
     if model.conformative is not None:
         return body
-    fields = _with_xargs(body)
+    fields = with_xargs(body)
     ignored = [name for name in fields if name in _ONLY_OURS]
     if fields.get("gamma", 1) != 1:
         ignored.insert(0, f"gamma {fields['gamma']}")
@@ -100,7 +100,7 @@ def for_model(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
 
 def sent_options(body: Mapping[str, Any], model: ServedModel) -> dict[str, Any]:
     """The body's fields over the options that the model's name implies."""
-    return model.settings | _with_xargs(body)
+    return model.settings | with_xargs(body)
 
 
 def conversation(prompt: Prompt, settings: Settings) -> list[Turn]:
@@ -146,7 +146,7 @@ def _first_seed(prompt: Prompt, run_seed: Any) -> int:
     return int.from_bytes(hashlib.sha256(key.encode()).digest()[:4]) % SEED_RANGE
 
 
-def _with_xargs(body: Mapping[str, Any]) -> dict[str, Any]:
+def with_xargs(body: Mapping[str, Any]) -> dict[str, Any]:
     xargs = body.get("vllm_xargs")
     return {**body, **(xargs if isinstance(xargs, dict) else {})}
 

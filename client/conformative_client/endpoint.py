@@ -13,12 +13,10 @@ from pydantic import BaseModel, ValidationError
 
 from conformative import UserError
 from conformative_client.replies import (
-    Completion,
     Fatal,
     Rejected,
     Transient,
     error_text,
-    parse_completions,
     retry_after_s,
 )
 from conformative_client.run import ServedModel
@@ -79,20 +77,14 @@ class Endpoint:
         if model not in await self._models(client):
             raise Fatal(f'the server came back with something else in place of "{model.id}"')
 
-    async def complete(
-        self, client: httpx.AsyncClient, path: str, body: Any
-    ) -> list[Completion | Rejected]:
-        response = await self._send(client, "POST", path, body)
-        return parse_completions(response, body.get("n", 1))
-
     async def _models(self, client: httpx.AsyncClient) -> list[ServedModel]:
-        response = await self._send(client, "GET", "models", timeout_s=_PROMPT_REPLY_S)
+        response = await self.send(client, "GET", "models", timeout_s=_PROMPT_REPLY_S)
         try:
             return _ModelList.model_validate_json(response.content).data
         except ValidationError:
             raise Fatal("/models is not a list of models. Check --url") from None
 
-    async def _send(
+    async def send(
         self,
         client: httpx.AsyncClient,
         method: str,

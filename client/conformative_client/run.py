@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from conformative import UserError
+from conformative.validation import describe
 from conformative_client.settings import OPTIONS, Settings, Shard
 
 if TYPE_CHECKING:
@@ -125,7 +126,7 @@ class Run:
         try:
             return Manifest.model_validate_json(path.read_bytes())
         except (ValidationError, UserError) as error:
-            cause = _first_problem(error) if isinstance(error, ValidationError) else error
+            cause = describe(error) if isinstance(error, ValidationError) else error
             raise UserError(f"{path}: damaged, or from a newer version ({cause}).") from None
 
     def samples(self) -> Iterator[Sample]:
@@ -171,7 +172,7 @@ class Run:
                         yield file.tell() - len(line), kind.model_validate_json(line)
                 except ValidationError as error:
                     raise UserError(
-                        f"{path}:{number}: damaged ({_first_problem(error)}). "
+                        f"{path}:{number}: damaged ({describe(error)}). "
                         "Delete the line, and the next run makes that sample again."
                     ) from None
 
@@ -192,8 +193,3 @@ def id_order(prompt_id: str) -> str:
 
 def _shown(values: dict[str, Any], name: str) -> str:
     return json.dumps(values[name], ensure_ascii=False) if name in values else "unset"
-
-
-def _first_problem(error: ValidationError) -> str:
-    first = error.errors()[0]
-    return ": ".join([*map(str, first["loc"]), first["msg"]])

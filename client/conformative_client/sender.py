@@ -8,13 +8,15 @@ from typing import Any
 import httpx
 
 from conformative_client.endpoint import Endpoint
-from conformative_client.replies import Completion, Fatal, Rejected, Transient
+from conformative_client.replies import Fatal, Rejected, Transient
 from conformative_client.run import ServedModel
 from conformative_client.settings import Server
 
 _MAX_BACKOFF_FACTOR = 30
 _MAX_RETRY_AFTER_S = 900
 _REPLIES_PER_REGAINED_SLOT = 8
+
+type Parser[Result] = Callable[[httpx.Response], Result]  # may raise `Transient`
 
 
 class Sender:
@@ -28,7 +30,7 @@ class Sender:
     def __init__(
         self,
         endpoint: Endpoint,
-        model: ServedModel,
+        model: ServedModel | None,  # to look for again after a failure
         server: Server,
         on_retry: Callable[[str], None],
     ) -> None:
@@ -38,14 +40,14 @@ class Sender:
         self._num_in_flight = self._num_withheld = self._num_replies = 0
         self._may_have_restarted = False
 
-    async def send(
-        self, client: httpx.AsyncClient, path: str, body: Any
-    ) -> list[Completion | Rejected]:
+    async def send[Result](
+        self, client: httpx.AsyncClient, path: str, body: Any, parse: Parser[Result]
+    ) -> Result:
         """Raises `Rejected` if this request cannot succeed, and `Fatal` if none can."""
         num_failures = 0
         while True:
             try:
-                return await self._attempt(client, path, body)
+                return parse(await self._attempt(client, path, body))
             except Transient as error:
                 num_failures += not isinstance(error, _Crowded)
                 self._may_have_restarted |= error.status != 429
@@ -57,20 +59,18 @@ class Sender:
                 self._on_retry(str(error))
                 await asyncio.sleep(max(error.retry_after_s, self._backoff_s(num_failures)))
 
-    async def _attempt(
-        self, client: httpx.AsyncClient, path: str, body: Any
-    ) -> list[Completion | Rejected]:
+    async def _attempt(self, client: httpx.AsyncClient, path: str, body: Any) -> httpx.Response:
         await self._slots.acquire()
         self._num_in_flight += 1
         num_freed = 1
         try:
-            if self._may_have_restarted:
-                await self._confirm_model(client)
-            completions = await self._endpoint.complete(client, path, body)
+            if self._model and self._may_have_restarted:
+                await self._confirm_model(client, self._model)
+            response = await self._endpoint.send(client, "POST", path, body)
             self._num_replies += 1
             if self._num_withheld and self._num_replies % _REPLIES_PER_REGAINED_SLOT == 0:
                 num_freed = 2
-            return completions
+            return response
         except Transient as error:
             if error.status != 429 or self._num_in_flight == 1:
                 raise
@@ -82,10 +82,10 @@ class Sender:
             for _ in range(num_freed):
                 self._slots.release()
 
-    async def _confirm_model(self, client: httpx.AsyncClient) -> None:
+    async def _confirm_model(self, client: httpx.AsyncClient, model: ServedModel) -> None:
         """A server that restarts may give the same name to another model."""
         try:
-            await self._endpoint.confirm_model(client, self._model)
+            await self._endpoint.confirm_model(client, model)
         except Transient as error:
             raise _Down(str(error), error.status, error.retry_after_s) from None
         self._may_have_restarted = False

@@ -2,24 +2,20 @@
 
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_serializer
+from pydantic import Field, ValidationError, model_serializer
 
 from conformative import UserError
+from conformative.validation import Table, describe
 
 Format = Literal["chat", "completion"]
 
 
-class _Options(BaseModel):
-    """Frozen and checked once; an unknown key or a bad value is a `UserError`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class _Options(Table):
     def __init__(self, /, **values: Any) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:
-            problems = (f"{e['loc'][0]} = {e['input']!r}: {e['msg']}." for e in error.errors())
-            raise UserError(" ".join(problems)) from None
+            raise UserError(f"{describe(error)}.") from None
 
 
 class RequestOptions(_Options):
@@ -65,7 +61,7 @@ class Settings(RequestOptions):
     top_p: float = Field(default=0.95, gt=0, le=1)
     max_tokens: int = Field(default=500, ge=1)
     seed: int | None = None  # by default drawn for a new folder, which then keeps it
-    extra_body: dict[str, Any] = {}  # other request fields; None leaves a field out
+    extra_body: dict[str, Any] = Field(default={})  # other request fields; None leaves one out
 
     @property
     def options(self) -> dict[str, Any]:

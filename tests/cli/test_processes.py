@@ -45,7 +45,8 @@ signal.signal({number}, signal.SIG_DFL)
 unwind_on_signals()
 with Child(["sleep", "60"]) as child:
     print(child.process.pid, flush=True)
-    time.sleep(60)
+    for _ in range(600):  # A signal that lands just before a sleep waits for its end.
+        time.sleep(0.1)
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
         child = psutil.Process(int(parent.stdout.readline()))

@@ -228,10 +228,10 @@ def test_a_prompts_samples_go_out_together_and_fill_the_server(sample, fake):
         ("b", {"extra_body": {"vllm_xargs": {"gamma": 0}}}, 'set "gamma" with --gamma'),
         ("b", {"extra_body": {"stream": True}}, 'remove "stream"'),
         ("b", {"top_k": 1, "extra_body": {"top_k": 2}}, '"top_k" is set twice'),
-        ("b", {"spread": 2}, "spread = 2"),
+        ("b", {"spread": 2}, "spread: .* 1, got 2"),
         (Prompt("b", columns={"photo": b"PNG"}), {}, '"photo" cannot be stored as JSON'),
         (Prompt("b", messages=ANSWERED), {}, "ends with the assistant's turn"),
-        ("b", {"gamma": 1.5}, "gamma = 1.5"),
+        ("b", {"gamma": 1.5}, "gamma: .* 1, got 1.5"),
         ("b", {"n": 0}, "n is 0"),
     ],
 )

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 
 from conformative import UserError
 from conformative_eval import Embedder, Scoring, Text, score
-from conformative_eval.models.likelihood import Likelihood
+from conformative_eval.models.likelihood import likelihood
 from tests.client.fake import Reply, error
 from tests.eval.fakes import prose, vector
 
@@ -122,8 +122,8 @@ def test_likelihood_is_the_models_loss_on_the_continuation(tmp_path):
 
     long = "rain " * 100
     texts = [("The old ship sang", "The old"), ("The", "The"), (long + "ship",), (long + "moon",)]
-    short, nothing, *beyond_the_window = Likelihood(str(tmp_path))(
-        [Text("Sing.", *t) for t in texts]
+    short, nothing, *beyond_the_window = likelihood(
+        str(tmp_path), [Text("Sing.", *t) for t in texts]
     )
     assert short == approx(-model(ids, labels=labels).loss.item(), abs=1e-4)
     assert np.isnan(nothing)

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from conformative import UserError
 from conformative_client import Server, generate
 from conformative_eval import Scoring, Text, read_texts, score, vendi_embedding, vendi_ngram
 from conformative_eval.commands.score import main
+from conformative_eval.scoring import subject
 from conformative_eval.scoring.design import match_lengths, num_words
 from tests.eval.fakes import prose, vector, write_jsonl
 
@@ -32,6 +34,14 @@ def test_each_prompt_is_scored_alone(fake):
     assert measures["relevance"].per_prompt["a"] == approx(cosines.mean(), abs=1e-6)
     assert measures["precision"].reason == "there are no human references"
     assert measures["ended"].value is None
+
+
+def test_a_groups_ngram_kernel_is_built_once(fake, monkeypatch):
+    monkeypatch.setattr(subject, "ngram_kernel", spy := Mock(wraps=subject.ngram_kernel))
+    twins = [*texts({"a": 3, "b": 2}), *texts({"b": 1})]
+    measures = scored(fake, twins, metrics=("vendi_ngram", "near_duplicates")).sets["0"]
+    assert measures["near_duplicates"].per_prompt == {"a": 0, "b": 1}
+    assert spy.call_count == 2
 
 
 def test_a_larger_set_gains_nothing_from_its_size(fake):

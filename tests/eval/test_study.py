@@ -27,13 +27,6 @@ data = {{ path = "corpus.jsonl", tokenizer = "{}" }}
 sampling.max_tokens = 8
 scoring.entropy_rank = 2
 """
-FAKE_SERVE = """
-import os, sys, threading
-from tests.client.fake import FakeServer
-print(os.getpid(), *sys.argv[1:], flush=True)
-FakeServer(port=int(sys.argv[-1])).start()
-threading.Event().wait()
-"""
 LEXICAL = ("--metrics", "vendi_ngram")
 
 
@@ -214,13 +207,28 @@ def test_a_data_sets_name_is_no_path_beside_the_study(study):
     assert load_study(str(study.path / "study.toml")).arms["theirs"].file == "org/stories:long"
 
 
-def test_it_starts_one_server_and_stops_it(study, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    monkeypatch.setattr(servers, "SERVE", (sys.executable, "-c", FAKE_SERVE))
+@pytest.mark.parametrize(
+    ("arm", "exposed"),
+    [
+        ("{}", False),
+        ('{ model = "instruct" }', False),
+        ('{ model = "base", format = "completion" }', True),
+        ('{ model = "pair:base", format = "completion" }', True),
+        ('{ base_prompt = "Once" }', True),
+        ("{ extra_body.vllm_xargs.base_only = 1 }", True),
+    ],
+)
+def test_the_base_is_exposed_only_for_an_arm_that_reads_it(study, fake_serve, arm, exposed):
+    study.add(f"arms.a = {arm}")
+    study.run("--only", "generate", "--arms", "a", own_server=True)
+    assert ("--expose-base" in (study.out / "server.log").read_text()) == exposed
+
+
+def test_it_starts_one_server_and_stops_it(study, fake_serve, monkeypatch):
     study.run("--only", "generate", "--serve=--dtype float32", own_server=True)
     pid, _, arguments = (study.out / "server.log").read_text().partition(" ")
-    assert arguments.startswith("org/instruct --base org/base --expose-base")
-    assert "--dtype float32 --host 127.0.0.1" in arguments
+    assert arguments.startswith("org/instruct --base org/base")
+    assert "--dtype float32 --expose-base --host 127.0.0.1" in arguments
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid), 0)
 
@@ -265,7 +273,7 @@ def test_in_a_browser_model_text_stays_text(study):
         ('arms.a.text_field = "x"', "text_field needs a file"),
         pytest.param(f"x = {'[' * 5000}", "not valid TOML", id="deep"),
         pytest.param(f"x = {'7' * 5000}", "not valid TOML", id="digits"),
-        ("arms.a.gamma = 2", "arms.a: gamma = 2"),
+        ("arms.a.gamma = 2", "arms.a: gamma: .* 1, got 2"),
         ('experiments.gap.comparisons = ["base > bsae"]', 'no arm "bsae"'),
         ('arms.a = { file = "x.csv", gamma = 0.1 }', "takes no other key"),
         ("[arms", "not valid TOML"),

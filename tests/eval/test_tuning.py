@@ -2,8 +2,11 @@
 
 import json
 import shlex
+import sys
+from types import SimpleNamespace
 from zlib import crc32
 
+import numpy as np
 import pytest
 
 from conformative import UserError
@@ -12,10 +15,10 @@ from conformative_client import generate as sample
 from conformative_client.commands import generate
 from conformative_eval.commands.tune import main
 from conformative_eval.study.inputs import Inputs, read_inputs
-from conformative_eval.tuning.grid import candidates, default_grids, parse_grid
+from conformative_eval.tuning.grid import arms_to_try, default_grids, parse_grid
 from conformative_eval.tuning.holdout import split
 from tests.client.fake import choice
-from tests.eval.fakes import prose, write_jsonl
+from tests.eval.fakes import prose, vector, write_jsonl
 
 SMALL = ["--temperatures", "1.5", "--min-p", "0", "--grid", "gamma=0.5,0 top_k=20"]
 LEXICAL = ["--diversity", "vendi_ngram", "--max-loss", "relevance=2", "repetition=1"]
@@ -37,7 +40,7 @@ def tune(fake, prompts, tmp_path):
             text = prose(body["seed"], vocabularies.get((body["gamma"], body["temperature"]), 4))
             if "forbidden" in str(body) and body["gamma"] == 1:
                 text = "I cannot help with that."
-            return choice("length" if rambles(body) else "stop", content=text)
+            return choice("length", content=text) if rambles(body) else text
 
         fake.respond = respond
         where = [str(prompts), "--out", str(tmp_path / "out"), "--url", fake.url, "-n", "4"]
@@ -108,6 +111,49 @@ def test_a_setting_that_fails_on_held_out_prompts_is_not_recommended(tune, promp
     assert "lost too much on ended" in report["verdict"][1]
 
 
+def test_on_a_server_with_no_base_the_default_sweep_mixes_none_in(
+    fake, fake_serve, prompts, tmp_path, capsys
+):
+    flags = [str(prompts), "--out", str(tmp_path), "-n", "2", "--reference-model", "", *fake.flags]
+    flags += ["--serve", "org/instruct --base none", "--temperatures", "1.5"]
+    main(flags)
+    families = json.loads((tmp_path / "report.json").read_text())["families"]
+    assert [name for name in families if families[name] == "mixed"] == ["gamma=1 spread=1"]
+    notices = capsys.readouterr().err
+    assert "has no base" in notices and notices.count("starting a server") == 1
+    main(flags)
+    assert "starting a server" not in capsys.readouterr().err
+
+
+def test_at_gamma_1_a_setting_that_mixes_nothing_is_plain_sampling(tune):
+    report = tune({}, lambda body: False, "--gamma", "1", "--grid", "top_k=5", "--grid", "spread=1")
+    assert report["families"]["gamma=1 top_k=5"] == "plain"
+    assert report["families"]["gamma=1 spread=1"] == "mixed"
+    at_1, unset = (default_grids(Settings(gamma=gamma)) for gamma in (1, None))
+    assert at_1 == unset
+
+
+def test_each_scoring_model_is_loaded_once(tune, monkeypatch, tmp_path):
+    loads = []
+
+    def stand_in(role, compute):
+        def load(*_):
+            loads.append(role)
+            return lambda texts: np.array([compute(text) for text in texts])
+
+        return SimpleNamespace(**{role: load})
+
+    models = "conformative_eval.models"
+    monkeypatch.setitem(sys.modules, f"{models}.encoder", stand_in("Encoder", vector))
+    reader = stand_in("LanguageModel", lambda text: [-1])
+    monkeypatch.setitem(sys.modules, f"{models}.language_model", reader)
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").touch()
+    local = ["--embedder-url", "", "--embedder", str(model), "--reference-model", str(model)]
+    assert tune({(0.5, 1): 60}, lambda body: False, *local)["held_out"]
+    assert sorted(loads) == ["Encoder", "LanguageModel"]
+
+
 def test_a_conversation_is_held_out_whole_unless_the_sweep_began_otherwise(fake, tmp_path):
     rows = [{"instruction": f"task {n % 6}", "input": f"case {n}"} for n in range(12)]
     inputs = read_inputs(write_jsonl(tmp_path / "tasks.jsonl", rows))
@@ -119,9 +165,9 @@ def test_a_conversation_is_held_out_whole_unless_the_sweep_began_otherwise(fake,
 
 
 def test_the_default_sweep_covers_each_lever():
-    tried = candidates(Settings(), default_grids(Settings()), (), 0.05)
-    assert len(tried) == 30
-    options = {key for c in tried if c.family == "mixed" for key in c.options}
+    arms = arms_to_try(Settings(), default_grids(Settings()), (), 0.05)
+    assert len(arms) == 30
+    options = {key for arm in arms.values() if "model" not in arm for key in arm} - {"extra_body"}
     assert options == {"gamma", "temperature", "top_p", "base_context", "spread"}
 
 

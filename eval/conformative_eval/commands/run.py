@@ -29,6 +29,7 @@ from conformative_eval.study.analysis import analyse
 from conformative_eval.study.arms import Arms
 from conformative_eval.study.inputs import Inputs, read_inputs
 from conformative_eval.study.loading import load_study, preset_names
+from conformative_eval.study.servers import Servers
 from conformative_eval.study.spec import Study
 
 
@@ -60,14 +61,15 @@ def main(argv: list[str]) -> int:
         raise UserError("give the prompts with --data. `conformative dataset` builds the paper's.")
     reading = study.data.model_dump(include=set(PROMPT_READING))
     inputs = read_inputs(study.data.path, **reading) if study.data.path else Inputs([], [])
-    arms = Arms(study, inputs.prompts, args.out)
+    arms = Arms(study, inputs, args.out)
 
     unwind_on_signals()
     if args.only != "generate":
         check_models(study.scoring)
-    problems = [] if args.only == "score" else arms.generate(chosen, server_from(args))
+    with Servers(server_from(args), args.out) as servers:
+        problems = [] if args.only == "score" else arms.generate(chosen, servers)
     if args.only != "generate" and (not problems or any(map(arms.texts, chosen))):
-        results, texts = analyse(arms, inputs, chosen)
+        results, texts = analyse(arms, chosen)
         page = write_report(results, texts, args.out)
         print(terminal_report(results), page, sep="\n")
     if problems:
@@ -82,5 +84,4 @@ def _study(args: argparse.Namespace) -> Study:
     if args.seeds:
         given["seeds"] = args.seeds
     study = load_study(args.study, given)
-    pair = study.pair.model_copy(update={"serve": (*study.pair.serve, *args.serve)})
-    return study.model_copy(update={"pair": pair})
+    return study.model_copy(update={"pair": study.pair.with_flags(*args.serve)})

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from conformative import UserError
 from conformative.processes import unwind_on_signals
-from conformative_client import Server
 from conformative_client.commands.options import (
     PROMPT_READING,
     SOURCES,
@@ -30,50 +29,65 @@ from conformative_eval.commands.options import (
     reference_given,
     scoring_given,
 )
+from conformative_eval.scoring import check_models
 from conformative_eval.scoring.catalogue import JUDGED, PAPER_PER_PROMPT
 from conformative_eval.scoring.options import Scoring
 from conformative_eval.study.inputs import read_inputs
-from conformative_eval.study.spec import Pair
+from conformative_eval.study.servers import Servers
+from conformative_eval.study.spec import Study
 from conformative_eval.tuning.choice import MAX_LOSS, Goal
-from conformative_eval.tuning.grid import MIN_P, candidates, default_grids, parse_grid
+from conformative_eval.tuning.grid import MIN_P, arms_to_try, default_grids, parse_grid
 from conformative_eval.tuning.report import terminal_summary, write_tuning
-from conformative_eval.tuning.sweep import Tuner
+from conformative_eval.tuning.stages import tune
 
 _REFERENCE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    settings = settings_from(args)
-    if settings.temperature == 0:
-        raise UserError("at temperature 0 every sample is the same, so there is nothing to tune.")
-    grids = [parse_grid(text) for text in args.grid] or default_grids(settings)
-    tried = candidates(settings, grids, args.temperatures, args.tried_min_p)
+    study, goal = _study(args)
     inputs = read_inputs(args.prompts, **reading_given(args))
     if reference := reference_given(args):
         inputs = inputs._replace(stories=reference.texts)
         for note in reference.notes:
             notify(f"{args.reference}: {note}")
-    refusal_inputs = None
+    to_refuse = None
     if args.refusal_prompts:
-        refusal_inputs = read_inputs(args.refusal_prompts, last_reply=args.last_reply)
-
-    server, pair = server_from(args), Pair()
+        to_refuse = read_inputs(args.refusal_prompts, last_reply=args.last_reply)
     if args.serve:
-        server = Server(**server.model_dump(exclude={"url"}))
-        pair = Pair(instruct=args.serve[0], serve=args.serve[1:])
-    scoring = Scoring.parse(scoring_given(args), "options")
-    if args.diversity in JUDGED and not scoring.judge_url:
-        raise UserError(f"--diversity {args.diversity} needs --judge-url.")
-    best_measure = "distinct_usable" if scoring.judge_url else Goal().diversity
-    goal = Goal(args.diversity or best_measure, MAX_LOSS | dict(args.max_loss))
-    tuner = Tuner(args.out, settings, scoring, server, pair, goal, args.n)
+        args.url = None
 
     unwind_on_signals()
-    tuning, texts = tuner.tune(inputs, tried, refusal_inputs)
+    check_models(study.scoring)
+    with Servers(server_from(args), args.out) as servers:
+        tuning, texts = tune(study, goal, inputs, to_refuse, args.out, servers)
     page = write_tuning(tuning, texts, args.out)
     print(terminal_summary(tuning), page, sep="\n")
     return 0
+
+
+def _study(args: argparse.Namespace) -> tuple[Study, Goal]:
+    settings, scoring = settings_from(args), Scoring.parse(scoring_given(args), "options")
+    if settings.temperature == 0:
+        raise UserError("at temperature 0 every sample is the same, so there is nothing to tune.")
+    if args.diversity in JUDGED and not scoring.judge_url:
+        raise UserError(f"--diversity {args.diversity} needs --judge-url.")
+    diversity = args.diversity or ("distinct_usable" if scoring.judge_url else Goal().diversity)
+    wanted = ("vendi_ngram", diversity, "near_duplicates", *MAX_LOSS, "length")
+    metrics = [metric for metric in wanted if metric not in JUDGED or scoring.judge_url]
+    grids = [parse_grid(text) for text in args.grid] or default_grids(settings)
+    table = {
+        "title": "Tuning",
+        "seeds": [settings.seed],
+        "match_length": False,
+        "data": {"n": args.n},
+        "pair": {"instruct": args.serve[0], "serve": args.serve[1:]} if args.serve else {},
+        "sampling": settings.model_dump(exclude={"seed", "gamma"}),
+        "arms": arms_to_try(settings, grids, args.temperatures, args.tried_min_p),
+        "scoring": scoring.of(*metrics, *scoring.metrics),
+    }
+    goal = Goal(diversity, MAX_LOSS | dict(args.max_loss))
+    return Study.parse(table, "the settings to try"), goal
 
 
 def _parser() -> argparse.ArgumentParser:

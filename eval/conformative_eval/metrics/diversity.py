@@ -18,25 +18,24 @@ _BLOCK = 256  # rows of the kernel made at once
 
 def vendi(kernel: np.ndarray) -> float:  # [n, n], with ones on the diagonal
     """The effective number of different items, from 1 to n."""
-    return _effective_rank(np.array(kernel, np.float64), len(kernel))
+    return vendi_in_place(np.array(kernel, np.float64))
 
 
 def vendi_ngram(texts: Sequence[str], orders: Sequence[int] = ORDERS) -> float:
     """Vendi Score under the mean of the cosine kernels on n-gram counts."""
-    return vendi_of_words(word_ids(texts), orders)
+    return vendi_in_place(ngram_kernel(word_ids(texts), orders))
 
 
-def vendi_of_words(texts: Sequence[np.ndarray], orders: Sequence[int] = ORDERS) -> float:
-    return _effective_rank(_summed_kernels(texts, orders), len(texts) * len(orders))
+def vendi_in_place(kernel: np.ndarray) -> float:
+    return _effective_rank(kernel, len(kernel))
 
 
-def count_near_duplicates(texts: Sequence[np.ndarray]) -> int:
+def count_near_duplicates(kernel: np.ndarray) -> int:
     """The texts that share most of their wording with an earlier one."""
-    alike = _summed_kernels(texts, ORDERS) >= NEAR_DUPLICATE * len(ORDERS)
-    return int(np.tril(alike, -1).any(axis=1).sum())
+    return int(np.tril(kernel >= NEAR_DUPLICATE, -1).any(axis=1).sum())
 
 
-def _summed_kernels(texts: Sequence[np.ndarray], orders: Sequence[int]) -> np.ndarray:
+def ngram_kernel(texts: Sequence[np.ndarray], orders: Sequence[int] = ORDERS) -> np.ndarray:
     if not 0 < len(texts) <= MAX_NGRAM_TEXTS:
         raise Undefined(f"it takes 1 to {MAX_NGRAM_TEXTS:,} texts, and got {len(texts):,}")
     kernel = np.zeros((len(texts), len(texts)))
@@ -46,7 +45,7 @@ def _summed_kernels(texts: Sequence[np.ndarray], orders: Sequence[int]) -> np.nd
         transposed = counts.T.tocsr()
         for start in range(0, len(texts), _BLOCK):
             rows = slice(start, start + _BLOCK)
-            kernel[rows] += (counts[rows] @ transposed).toarray()
+            kernel[rows] += (counts[rows] @ transposed).toarray() / len(orders)
     return kernel
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from conformative import UserError
 from conformative_eval.models.cache import cached
-from conformative_eval.models.checkpoints import fingerprint
+from conformative_eval.models.checkpoints import fingerprint, loaded
 from conformative_eval.models.remote import WINDOW_WORDS, EmbeddingEndpoint
 
 JINA = "jinaai/jina-embeddings-v3-hf"
@@ -30,12 +30,12 @@ class Embedder:
         return cached(self._identity, texts, self._compute, "embedding")
 
     @cached_property
-    def _identity(self) -> list[object]:
+    def _identity(self) -> tuple[object, ...]:
         try:
             model = self.name if self._endpoint else fingerprint(self._model)
         except UserError as error:
             raise UserError(f"{error} Another embedder can be named with --embedder.") from None
-        return ["embedding", model, self._window]
+        return "embedding", model, self._window
 
     def _compute(self, texts: list[str]) -> np.ndarray:
         if self._endpoint:
@@ -51,4 +51,4 @@ class Embedder:
     def _encoder(self) -> Callable[[list[str]], np.ndarray]:
         from conformative_eval.models.encoder import Encoder
 
-        return Encoder(self._model, self._window)
+        return loaded(Encoder, self._identity, self._model, self._window)

@@ -8,9 +8,11 @@ import numpy as np
 
 from conformative_eval.metrics import Undefined, coverage, diversity, ngrams
 from conformative_eval.metrics.refusal import is_refusal
+from conformative_eval.models.likelihood import likelihood
 from conformative_eval.scoring.design import num_words
 from conformative_eval.scoring.results import Measure
 from conformative_eval.scoring.subject import Subject, per_text
+from conformative_eval.texts import Text
 
 PAPER_PER_PROMPT = ("vendi_ngram", "vendi_embedding", "truncated_entropy")
 PAPER_ACROSS_PROMPTS = ("precision", "recall", "mauve")
@@ -24,17 +26,16 @@ class Metric(NamedTuple):
     take: Callable[[Subject], Measure]  # raises `Undefined`
 
 
-def _vendi_ngram(s: Subject) -> Measure:
-    return s.per_group(lambda rows: diversity.vendi_of_words(s.words_of(rows)))
+def _of_groups(take: Callable[[np.ndarray], float], s: Subject) -> Measure:
+    return Measure.mean_of(s.context.design.grouped, [take(s.vectors[rows]) for rows in s.groups()])
 
 
-def _vendi_embedding(s: Subject) -> Measure:
-    return s.per_group(lambda rows: diversity.vendi_embedding(s.vectors[rows]))
+def _of_texts(take: Callable[[Text], float], s: Subject) -> Measure:
+    return per_text(s.texts, [take(text) for text in s.texts])
 
 
 def _truncated_entropy(s: Subject) -> Measure:
-    rank = s.context.entropy_rank
-    return s.per_group(lambda rows: diversity.truncated_entropy(s.vectors[rows], rank))
+    return _of_groups(partial(diversity.truncated_entropy, rank=s.context.entropy_rank), s)
 
 
 def _precision(s: Subject) -> Measure:
@@ -54,9 +55,9 @@ def _mauve(s: Subject) -> Measure:
 
 
 def _likelihood(s: Subject) -> Measure:
-    if not s.context.likelihood:
+    if not (model := s.context.options.reference_model):
         raise Undefined("no reference model is named")
-    return per_text(texts := s.quality_sample(), s.context.likelihood(texts))
+    return per_text(texts := s.quality_sample(), likelihood(model, texts))
 
 
 def _judge(s: Subject) -> Measure:
@@ -73,10 +74,6 @@ def _distinct_usable(s: Subject) -> Measure:
 
 def _usable(s: Subject) -> Measure:
     return Measure.mean_of(s.context.design.grouped, np.sign(s.labels).mean(axis=1))
-
-
-def _near_duplicates(s: Subject) -> Measure:
-    return s.per_group(lambda rows: diversity.count_near_duplicates(s.words_of(rows)))
 
 
 def _relevance(s: Subject) -> Measure:
@@ -97,15 +94,7 @@ def _repetition(s: Subject) -> Measure:
 def _ended(s: Subject) -> Measure:
     if any(text.ended is None for text in s.texts):
         raise Undefined("some texts have no finish_reason, or an unknown one")
-    return per_text(s.texts, [bool(text.ended) for text in s.texts])
-
-
-def _refusals(s: Subject) -> Measure:
-    return per_text(s.texts, [is_refusal(text.text) for text in s.texts])
-
-
-def _length(s: Subject) -> Measure:
-    return per_text(s.texts, [num_words(text) for text in s.texts])
+    return _of_texts(lambda text: bool(text.ended), s)
 
 
 def _empty(s: Subject) -> Measure:
@@ -127,7 +116,7 @@ def _distinct(s: Subject, n: int) -> Measure:
 
 
 def _corpus_vendi_ngram(s: Subject) -> Measure:
-    return Measure(value=diversity.vendi_of_words(s.words_of(s.corpus_rows)))
+    return Measure(value=diversity.vendi_in_place(s.kernel_of(s.corpus_rows)))
 
 
 def _corpus_vendi_embedding(s: Subject) -> Measure:
@@ -137,9 +126,9 @@ def _corpus_vendi_embedding(s: Subject) -> Measure:
 METRICS = {
     "distinct_usable": Metric("Distinct usable texts", _distinct_usable),
     "usable": Metric("Share that is usable", _usable),
-    "near_duplicates": Metric("Near-duplicates of a prompt", _near_duplicates),
-    "vendi_ngram": Metric("n-gram Vendi", _vendi_ngram),
-    "vendi_embedding": Metric("Embedding Vendi", _vendi_embedding),
+    "near_duplicates": Metric("Near-duplicates", lambda s: s.wording["near_duplicates"]),
+    "vendi_ngram": Metric("n-gram Vendi", lambda s: s.wording["vendi_ngram"]),
+    "vendi_embedding": Metric("Embedding Vendi", partial(_of_groups, diversity.vendi_embedding)),
     "truncated_entropy": Metric("Truncated Entropy", _truncated_entropy),
     "precision": Metric("Precision", _precision),
     "recall": Metric("Recall", _recall),
@@ -149,8 +138,8 @@ METRICS = {
     "relevance": Metric("Relevance", _relevance),
     "repetition": Metric("Repetition", _repetition),
     "ended": Metric("Share that ended", _ended),
-    "refusals": Metric("Share of refusals", _refusals),
-    "length": Metric("Length (words)", _length),
+    "refusals": Metric("Share of refusals", partial(_of_texts, lambda t: is_refusal(t.text))),
+    "length": Metric("Length (words)", partial(_of_texts, num_words)),
     "empty": Metric("Share of empty texts", _empty),
     "duplicates": Metric("Share of duplicates", _duplicates),
     "compression_ratio": Metric("Compression ratio", _compression_ratio),

@@ -1,6 +1,6 @@
 """One set of texts under a design, with the features that its metrics share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import cached_property
 
@@ -8,11 +8,15 @@ import numpy as np
 
 from conformative_eval.metrics import Undefined
 from conformative_eval.metrics.coverage import start_mauve
-from conformative_eval.metrics.diversity import ENTROPY_RANK
+from conformative_eval.metrics.diversity import (
+    ENTROPY_RANK,
+    count_near_duplicates,
+    ngram_kernel,
+    vendi_in_place,
+)
 from conformative_eval.metrics.ngrams import word_ids
 from conformative_eval.models.embedder import Embedder
 from conformative_eval.models.judge import MAX_READ_TOGETHER, Judge
-from conformative_eval.models.likelihood import Likelihood
 from conformative_eval.scoring.design import Design, by_prompt, subsample, written
 from conformative_eval.scoring.options import Scoring
 from conformative_eval.scoring.results import Measure
@@ -28,7 +32,6 @@ class Context:
     def __init__(self, design: Design, options: Scoring, reference: Sequence[Text]) -> None:
         self.design, self.options = design, options
         self.embed = Embedder(options.embedder, options.embedder_url, options.embedder_window)
-        self.likelihood = Likelihood(options.reference_model) if options.reference_model else None
         self.reference = subsample(reference, min(design.pool_size, COVERAGE_SAMPLE))
         size = design.group_size
         self.entropy_rank = options.entropy_rank or (
@@ -62,6 +65,15 @@ class Subject:
         return word_ids(text.text for text in self.texts)
 
     @cached_property
+    def wording(self) -> dict[str, Measure]:
+        """The metrics of a group's n-gram kernel, taken together since it is too large to keep."""
+        takes = {"near_duplicates": count_near_duplicates, "vendi_ngram": vendi_in_place}
+        names = [name for name in takes if name in (self.context.options.metrics or takes)]
+        rows = [[takes[n](kernel) for n in names] for kernel in map(self.kernel_of, self.groups())]
+        columns = zip(names, np.transpose(rows), strict=True)
+        return {n: Measure.mean_of(self.context.design.grouped, values) for n, values in columns}
+
+    @cached_property
     def vectors(self) -> np.ndarray:
         return self.context.embed([text.text for text in self.texts])
 
@@ -86,6 +98,9 @@ class Subject:
     def words_of(self, rows: Sequence[int]) -> list[np.ndarray]:
         return [self.words[row] for row in rows]
 
+    def kernel_of(self, rows: Sequence[int]) -> np.ndarray:
+        return ngram_kernel(self.words_of(rows))
+
     def require_prompts(self) -> None:
         if not all(text.has_prompt for text in self.texts):
             raise Undefined("the texts come without their prompts")
@@ -100,10 +115,6 @@ class Subject:
         if not design.grouped:
             raise Undefined("no prompt has two texts; see the corpus metrics")
         return [subsample(self.rows[prompt], design.group_size) for prompt in design.grouped]
-
-    def per_group(self, measure: Callable[[list[int]], float]) -> Measure:
-        values = [measure(rows) for rows in self.groups()]
-        return Measure.mean_of(self.context.design.grouped, values)
 
 
 def per_text(texts: Sequence[Text], values: Sequence[float] | np.ndarray) -> Measure:

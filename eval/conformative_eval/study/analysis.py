@@ -14,7 +14,6 @@ from conformative_eval.scoring.design import by_prompt, choose_design, match_len
 from conformative_eval.scoring.results import Measure, Scores, paired
 from conformative_eval.statistics import gap_closed, holm, paired_test
 from conformative_eval.study.arms import Arms
-from conformative_eval.study.inputs import Inputs
 from conformative_eval.study.results import Comparison, Findings, Results
 from conformative_eval.study.spec import HUMAN, Experiment, Gap
 from conformative_eval.texts import Text
@@ -22,7 +21,7 @@ from conformative_eval.texts import Text
 Sets = dict[str, list[Text]]
 
 
-def analyse(arms: Arms, inputs: Inputs, names: Iterable[str]) -> tuple[Results, Sets]:
+def analyse(arms: Arms, names: Iterable[str]) -> tuple[Results, Sets]:
     """The results for those of `names` that have run, and the first seed's texts."""
     study = arms.study
     texts = {name: arms.texts(name) for name in names}
@@ -34,14 +33,14 @@ def analyse(arms: Arms, inputs: Inputs, names: Iterable[str]) -> tuple[Results, 
     notes += [note for name in ready for note in arms.notes(name)]
 
     notify("scoring")
-    reference = _references(arms, inputs, list(ready), notes)
+    reference = _references(arms, list(ready), notes)
     human = {HUMAN: reference} if _fits(reference, by_seed[0]) else {}
     scores = _over_seeds([score(sets | human, reference, study.scoring) for sets in by_seed])
     scores.notes = notes + scores.notes
     matched = None
     metrics = tuple(m for m in chosen_metrics(study.scoring) if m in PAPER_PER_PROMPT)
     if study.match_length and metrics and len(ready) > 1 and scores.group_size > 1:
-        options = study.scoring.model_copy(update={"metrics": (*metrics, "length")})
+        options = study.scoring.of(*metrics, "length")
         matched = _over_seeds([score(match_lengths(sets), (), options) for sets in by_seed])
 
     experiments = study.experiments or {"arms": Experiment(title="Arms", arms=tuple(ready))}
@@ -83,8 +82,8 @@ def compare(
     return family
 
 
-def _references(arms: Arms, inputs: Inputs, names: list[str], notes: list[str]) -> list[Text]:
-    study = arms.study
+def _references(arms: Arms, names: list[str], notes: list[str]) -> list[Text]:
+    study, inputs = arms.study, arms.inputs
     generated = [name for name in names if not study.arms[name].file]
     if not inputs.stories:
         return []

@@ -1,18 +1,20 @@
 """The arms' run folders: filling them, and reading them back."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from conformative import UserError
 from conformative.options import SUFFIXES
-from conformative_client import IncompleteRun, Prompt, Run, ServedModel, Server, generate
-from conformative_client.bodies import build_request, check_settings, resolve
+from conformative_client import IncompleteRun, Run, ServedModel, Server, generate
+from conformative_client.bodies import build_request, check_settings, resolve, with_xargs
 from conformative_client.notices import notify
 from conformative_client.prompts import input_hash
 from conformative_eval.answers import AnswerReader
 from conformative_eval.reading import Reading, gather, read_set
-from conformative_eval.study.servers import other_checkpoint, served_model, serving
+from conformative_eval.study.inputs import Inputs
+from conformative_eval.study.servers import Servers, other_checkpoint, served_model
 from conformative_eval.study.spec import Pair, Study
 from conformative_eval.texts import Text
 
@@ -20,10 +22,10 @@ from conformative_eval.texts import Text
 class Arms:
     """Each arm and seed has a run folder of the batch client. Studies may share them by name."""
 
-    def __init__(self, study: Study, prompts: Sequence[Prompt], out: Path) -> None:
-        self.study, self._prompts, self._out = study, prompts, out
-        self._num_samples = len(prompts) * study.data.n
-        self._input_sha256 = input_hash(prompts)
+    def __init__(self, study: Study, inputs: Inputs, out: Path) -> None:
+        self.study, self.inputs, self._out = study, inputs, out
+        self._num_samples = len(inputs.prompts) * study.data.n
+        self._input_sha256 = input_hash(inputs.prompts)
         self._files: dict[str, Reading] = {}
 
     def run(self, name: str, seed: int) -> Run:
@@ -31,34 +33,34 @@ class Arms:
             self._out / "arms" / quote(name, safe="=,+").replace("%20", ",") / f"seed-{seed}"
         )
 
-    def generate(self, names: Iterable[str], server: Server) -> list[str]:
+    def generate(self, names: Iterable[str], servers: Servers) -> list[str]:
         """Make the samples that are missing, one server at a time. Returns what went wrong."""
         todo: dict[Pair, list[tuple[str, int]]] = {}
+        reading_base = set()
         for name in names:
             if self.study.arms[name].file:
                 self._file(name)  # better to fail now than after hours of generation
                 continue
             check_settings(settings := self.study.settings_of(name))
-            for prompt in self._prompts:
-                build_request(prompt, settings)
+            for prompt in self.inputs.prompts:
+                if _reads_base(build_request(prompt, settings)[1]):
+                    reading_base.add(name)
             for seed in self.study.seeds:
                 if len(self._stored(name, seed)) < self._num_samples:
+                    if self.study.arms[name].serve and not servers.are_own:
+                        raise UserError(f"arm {name} needs a server of its own. Leave out --url.")
                     todo.setdefault(self.study.pair_of(name), []).append((name, seed))
-        flagged = [
-            name for runs in todo.values() for name, _ in runs if self.study.arms[name].serve
-        ]
-        if flagged and "url" in server.model_fields_set:
-            raise UserError(f"arm {flagged[0]} needs a server of its own. Leave out --url or it.")
         problems = []
         for pair, runs in todo.items():
-            with serving(pair, server, self._out / "server.log") as ready:
-                for name, seed in runs:
-                    try:
-                        self._fill(name, seed, ready)
-                    except IncompleteRun as error:
-                        if next(error.run.samples(), None) is None:
-                            raise  # a bad option, most likely, which should not wait for the end
-                        problems.append(str(error))
+            exposes = any(name in reading_base for name, _ in runs)
+            server = servers.of(pair.with_flags("--expose-base") if exposes else pair)
+            for name, seed in runs:
+                try:
+                    self._fill(name, seed, server)
+                except IncompleteRun as error:
+                    if next(error.run.samples(), None) is None:
+                        raise  # a bad option, most likely, which should not wait for the end
+                    problems.append(str(error))
         return problems
 
     def texts(self, name: str) -> list[list[Text]] | None:
@@ -98,7 +100,8 @@ class Arms:
             raise UserError(f"arm {name}: at this URL {problem}. Choose others with --arms.")
         notify(f"arm {name}, seed {seed}")
         settings = settings.model_copy(update={"model": model.id})
-        generate(self._prompts, self.run(name, seed).path, settings, server, n=self.study.data.n)
+        folder = self.run(name, seed).path
+        generate(self.inputs.prompts, folder, settings, server, n=self.study.data.n)
 
     def _stored(self, name: str, seed: int) -> list[Text]:
         """Refuses texts that other settings made. It needs no server, so scoring needs none."""
@@ -121,6 +124,12 @@ class Arms:
                 "or use another folder."
             )
         return texts
+
+
+def _reads_base(body: dict[str, Any]) -> bool:
+    """Whether only a server with --expose-base takes the request."""
+    fields, role = with_xargs(body), body.get("model", "").rpartition(":")[2]
+    return bool(role == "base" or fields.get("base_only") or fields.get("base_prompt"))
 
 
 def _plays(model: ServedModel, role: str | None) -> bool:

@@ -1,8 +1,7 @@
 """The server for a pair: the user's own, or a `conformative serve` that lives while needed."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 from conformative import UserError
@@ -14,19 +13,26 @@ from conformative_client.notices import notify
 from conformative_eval.study.spec import Pair
 
 
-@contextmanager
-def serving(pair: Pair, server: Server, log: Path) -> Iterator[Server]:
-    """Yield `server` if it was given a URL, and otherwise the same options for one of our own."""
-    if "url" in server.model_fields_set:
-        yield server
-        return
-    if not pair.instruct:
-        raise UserError("the study names no model. Set instruct under [pair], or give --url.")
-    base = ["--base", pair.base] if pair.base else []
-    notify(f"starting a server for {pair.instruct} (its log is {log})")
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with LocalServer([*SERVE, pair.instruct, *base, "--expose-base", *pair.serve], log) as own:
-        yield server.model_copy(update={"url": own.url})
+class Servers(ExitStack):
+    """The server at the user's URL. Without one it starts its own when asked, one at a time."""
+
+    def __init__(self, given: Server, out: Path) -> None:
+        super().__init__()
+        self.are_own = "url" not in given.model_fields_set
+        self._server, self._log = given, out / "server.log"
+        self._running: Pair | None = None
+
+    def of(self, pair: Pair) -> Server:
+        if self.are_own and pair != self._running:
+            if not pair.instruct:
+                raise UserError("the study names no model. Set pair.instruct, or give --url.")
+            self.close()
+            notify(f"starting a server for {pair.instruct} (its log is {self._log})")
+            self._log.parent.mkdir(parents=True, exist_ok=True)
+            command = [*SERVE, pair.instruct, *(["--base", pair.base] if pair.base else [])]
+            url = self.enter_context(LocalServer([*command, *pair.serve], self._log)).url
+            self._server, self._running = self._server.model_copy(update={"url": url}), pair
+        return self._server
 
 
 def served_model(server: Server, role: str | None) -> ServedModel:

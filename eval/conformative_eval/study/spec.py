@@ -5,11 +5,12 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from conformative import UserError
+from conformative.validation import Table
 from conformative_client import Settings
 from conformative_client.commands.options import TEXT_READING
 from conformative_client.prompts import LastReply
 from conformative_client.settings import OPTIONS
-from conformative_eval.scoring.options import Scoring, Table
+from conformative_eval.scoring.options import Scoring
 
 HUMAN = "human"  # the references, when there are enough of them to score like an arm
 
@@ -29,6 +30,9 @@ class Pair(Table):
     instruct: str | None = None  # may be left out when a URL is given
     base: str | None = None
     serve: tuple[str, ...] = ()  # further arguments of `conformative serve`
+
+    def with_flags(self, *flags: str) -> Self:
+        return self.model_copy(update={"serve": (*self.serve, *flags)})
 
 
 class Arm(Table):
@@ -125,7 +129,7 @@ class Study(Table):
 
     def pair_of(self, arm: str) -> Pair:
         own = self.arms[arm].model_dump(include={"instruct", "base"}, exclude_none=True)
-        return self.pair.model_copy(update=own | {"serve": self.pair.serve + self.arms[arm].serve})
+        return self.pair.model_copy(update=own).with_flags(*self.arms[arm].serve)
 
 
 def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """Choosing finalists on one set of prompts, and judging them on another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from conformative_eval.scoring.results import Scores
 from conformative_eval.statistics import ALPHA
 from conformative_eval.study.analysis import compare
 from conformative_eval.study.results import Comparison
-from conformative_eval.tuning.grid import BASELINE, Candidate
+from conformative_eval.tuning.grid import BASELINE
 
 # How much worse than the baseline a setting may be, each in its metric's own unit.
 MAX_LOSS = {
@@ -57,47 +57,43 @@ class Verdict(NamedTuple):
     tests: list[Comparison]
 
 
-def finalists(tried: Sequence[Candidate], scores: Scores, goal: Goal) -> list[Candidate]:
-    """The best mixture and then the best plain setting, if they beat the baseline in the limits."""
-    fit = [
-        candidate
-        for candidate in tried
-        if not goal.breaches(scores, candidate.name)
-        and goal.diversity_of(scores, candidate.name) > goal.diversity_of(scores, BASELINE)
-    ]
-    fit.sort(key=lambda candidate: goal.diversity_of(scores, candidate.name), reverse=True)
-    return [c for c in fit if c.family == "mixed"][:1] + [c for c in fit if c.family != "mixed"][:1]
+def finalists(families: Mapping[str, str], scores: Scores, goal: Goal) -> dict[str, str]:
+    """The best mixture and the best plain setting, if they beat the baseline in the limits."""
+    ranked = sorted(families, key=lambda name: -goal.diversity_of(scores, name))
+    fit = [name for name in ranked[: ranked.index(BASELINE)] if not goal.breaches(scores, name)]
+    mixed = [name for name in fit if families[name] == "mixed"]
+    return {name: families[name] for name in mixed[:1] + [n for n in fit if n not in mixed][:1]}
 
 
-def decide(best: Sequence[Candidate], held_out: Scores | None, goal: Goal) -> Verdict:
+def decide(best: Mapping[str, str], held_out: Scores | None, goal: Goal) -> Verdict:
     """A finalist stands if, on new prompts, it is within the limits and clearly more diverse."""
     if not best or held_out is None:
         reason = "No setting was more diverse than the instruct model within the loss allowed."
         return Verdict(BASELINE, ["Plain sampling wins: keep your settings.", reason], [])
-    gains = compare(held_out, [(c.name, BASELINE) for c in best], [goal.diversity])
+    gains = compare(held_out, [(name, BASELINE) for name in best], [goal.diversity])
     clear = {gain.first for gain in gains if _is_clear(gain)}
     standing, reasons = [], []
-    for candidate in best:
-        if breaches := goal.breaches(held_out, candidate.name):
+    for name in best:
+        if breaches := goal.breaches(held_out, name):
             outcome = f"lost too much on {', '.join(breaches)}"
-        elif candidate.name not in clear:
+        elif name not in clear:
             outcome = "was not clearly more diverse than the instruct model"
         else:
             outcome = "was clearly more diverse than the instruct model, within the loss allowed"
-            standing.append(candidate)
-        reasons.append(f"On {held_out.num_prompts} held-out prompts, {candidate.name} {outcome}.")
+            standing.append(name)
+        reasons.append(f"On {held_out.num_prompts} held-out prompts, {name} {outcome}.")
     if not standing:
         advice = "Nothing was confirmed: keep your settings, or tune on more prompts."
         return Verdict(BASELINE, [advice, *reasons], gains)
 
-    standing.sort(key=lambda c: goal.diversity_of(held_out, c.name), reverse=True)
+    standing.sort(key=lambda name: goal.diversity_of(held_out, name), reverse=True)
     winner, *rivals = standing
-    duels = compare(held_out, [(winner.name, rival.name) for rival in rivals], [goal.diversity])
+    duels = compare(held_out, [(winner, rival) for rival in rivals], [goal.diversity])
     for duel in duels:
         lead = "is clear" if _is_clear(duel) else "could be chance"
         reasons.append(f"The lead of {duel.first} over {duel.second} {lead}.")
-    advice = "Use" if winner.family == "mixed" else "Plain sampling wins: use"
-    return Verdict(winner.name, [f"{advice} {winner.name}.", *reasons], gains + duels)
+    advice = "Use" if best[winner] == "mixed" else "Plain sampling wins: use"
+    return Verdict(winner, [f"{advice} {winner}.", *reasons], gains + duels)
 
 
 def _is_clear(gain: Comparison) -> bool:

@@ -15,7 +15,7 @@ from conformative_eval.report.tables import Table, cell, measures_table, scores_
 from conformative_eval.scoring.catalogue import METRICS
 from conformative_eval.texts import Text
 from conformative_eval.tuning.choice import LOWER_IS_BETTER, Goal
-from conformative_eval.tuning.sweep import Tuning
+from conformative_eval.tuning.stages import Tuning
 
 _PANELS = 4
 _CAPTION = (
