@@ -14,8 +14,11 @@ import openai
 import pytest
 from safetensors.torch import load_file, save_file
 
-from benchmarks.crash import crash
-from benchmarks.fuzz import (
+from benchmarks.harness import Server, survivors
+from tests.server.api.pair import ROUTES, STORY
+from tests.server.tiny import tiny_pair
+from tests.stress.crash import crash
+from tests.stress.fuzz import (
     CHAT,
     STOP,
     TOKEN,
@@ -27,10 +30,7 @@ from benchmarks.fuzz import (
     objects,
     tokens,
 )
-from benchmarks.harness import Server, survivors
-from benchmarks.soak import EXPECTED, soak
-from tests.server.api.pair import ROUTES, STORY
-from tests.server.tiny import tiny_pair
+from tests.stress.soak import EXPECTED, soak
 
 CAPACITY = 4
 STALL_S = 2

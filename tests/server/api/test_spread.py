@@ -4,9 +4,9 @@ from uuid import uuid4
 
 import pytest
 
-from benchmarks.fuzz import objects
 from conformative_server.decoding.choice import OPENING
 from tests.server.api.pair import ROUTES
+from tests.stress.fuzz import objects
 
 CHAT = "/v1/chat/completions"
 COLOURS = [" red", " blue", " green", " white"]

@@ -1,18 +1,14 @@
 """Overload a server with mixed options, streams and disconnects.
 
-    python -m benchmarks.soak [--minutes 15] [--capacity 32] [flags of conformative serve]
-
-The server runs CAPACITY samples at once and queues as many again. Four times CAPACITY clients
+The server runs `capacity` samples at once and queues as many again. Four times as many clients
 each send one request after another, so some wait and some are refused.
 """
 
-import argparse
 import asyncio
 import json
 import random
 import time
 from collections import Counter
-from statistics import median
 from typing import Any
 
 import aiohttp
@@ -22,7 +18,6 @@ from benchmarks.harness import Server
 OVERLOAD = 4
 HUNG_AFTER_S = 300
 EXPECTED = {"completed", "streamed", "disconnected", "HTTP 429"}
-MAX_GROWTH = 0.03
 OPTIONS: list[dict[str, Any]] = [
     {},
     {"n": 2},
@@ -97,27 +92,3 @@ async def soak(
         clients = (client(s, random.Random(seed)) for seed in range(OVERLOAD * capacity))
         await asyncio.gather(watch_memory(), *clients)
     return outcomes, memory_mb
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--minutes", type=float, default=15)
-    parser.add_argument("--capacity", type=int, default=32)
-    args, flags = parser.parse_known_args()
-    flags += [f"--max-num-seqs={args.capacity}", f"--max-num-queued-reqs={2 * args.capacity}"]
-    with Server(*flags) as server:
-        outcomes, memory_mb = asyncio.run(soak(server, args.capacity, 60 * args.minutes))
-        recovered = server.is_healthy() and server.becomes_idle()
-    size = len(memory_mb)
-    quarters = [median(memory_mb[i * size // 4 : (i + 1) * size // 4]) for i in range(4)]
-    growth = quarters[3] / quarters[1] - 1  # The first quarter fills the caches.
-    print(f"{outcomes.total()} requests: {dict(outcomes.most_common())}")
-    print(
-        f"Median MiB in each quarter: {[round(q) for q in quarters]} ({growth:+.1%} from the 2nd)"
-    )
-    print(f"Healthy and idle afterwards: {recovered}")
-    return not (recovered and outcomes.keys() <= EXPECTED and growth < MAX_GROWTH)
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())

@@ -1,12 +1,7 @@
-"""Kill the engine with SIGKILL during a batch run, restart the server, and count the samples.
+"""Kill the engine with SIGKILL during a batch run, restart the server, and count the samples."""
 
-python -m benchmarks.crash [--prompts 20] [-n 25] [flags of conformative serve]
-"""
-
-import argparse
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,19 +53,3 @@ def crash(server: Server, folder: Path, num_prompts: int, n: int, max_tokens: in
         client_status=client_status,
         exit_s=round(exit_s, 1),
     )
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--prompts", type=int, default=20)
-    parser.add_argument("-n", type=int, default=25)
-    args, flags = parser.parse_known_args()
-    with Server(*flags) as server, tempfile.TemporaryDirectory() as folder:
-        outcome = crash(server, Path(folder), args.prompts, args.n)
-    print(f"{args.prompts * args.n} samples: {outcome}")
-    faults = outcome.num_lost, outcome.num_duplicates, outcome.num_orphans, outcome.client_status
-    return any(faults) or outcome.server_status == 0
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())

@@ -1,7 +1,5 @@
 """Send requests that are meant to break the server, and check that it stays right.
 
-    python -m benchmarks.fuzz [--requests 5000] [--seed 0] [flags of conformative serve]
-
 Malformed requests come from the server's own OpenAPI schema. Each starts from a good request. Up
 to three fields then get a value of the right shape with extreme or ill-typed parts, and a few
 bodies are damaged as bytes. Hostile requests are well formed, and aim at the sampler: they set its
@@ -9,7 +7,6 @@ fields to the edges of float32, or ask for masks that leave no token. After each
 request must get the answer that it got at the start.
 """
 
-import argparse
 import json
 import random
 import re
@@ -255,23 +252,3 @@ def fuzz(server: Server, cases: list[Case]) -> tuple[Counter[int], list[str]]:
                 faults.append(f"After the batch at {start}, a plain request got {answer}.")
                 break
     return statuses, faults
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--requests", type=int, default=5000)
-    parser.add_argument("--seed", type=int, default=0)
-    args, flags = parser.parse_known_args()
-    with Server(*flags, "--expose-base", "--max-model-len=256") as server:
-        cases = [
-            *malformed_cases(server, args.requests, args.seed),
-            *hostile_cases(args.requests // 5, args.seed),
-        ]
-        statuses, faults = fuzz(server, cases)
-    print(*faults, sep="\n")
-    print(f"Statuses: {dict(sorted(statuses.items()))}. Faults: {len(faults)}.")
-    return bool(faults)
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())
