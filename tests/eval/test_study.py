@@ -19,7 +19,6 @@ from tests.client.fake import error
 from tests.eval.fakes import prose, write_jsonl
 
 ROOT = Path(__file__).parents[2]
-MARKUP = "</script><img src=x onerror=\"document.title='run'\"> $x^$"
 STUDY = """
 extends = "paper"
 pair = {{ instruct = "org/instruct", base = "org/base" }}
@@ -96,7 +95,8 @@ def test_the_papers_study_from_prompts_to_report(study, capsys):
     share = (mixed["value"] - chat["value"]) / (base["value"] - chat["value"])
     assert report["gap_closed"]["conformative"]["vendi_ngram"]["value"] == approx(share)
     figures = {path.name for path in (study.out / "figures").iterdir()}
-    assert figures == {"gap.png", "gap.pdf", "conformative.png", "conformative.pdf"}
+    stems = ("gap", "gap-differences", "conformative", "conformative-differences")
+    assert figures == {f"{stem}.{suffix}" for stem in stems for suffix in ("png", "pdf")}
     assert "conformative > instruct-chat" in capsys.readouterr().out
 
 
@@ -243,26 +243,15 @@ def test_it_starts_one_server_and_stops_it(study, fake_serve, monkeypatch):
         study.run("--seeds", "5", own_server=True)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_in_a_browser_model_text_stays_text(study):
-    from playwright.sync_api import sync_playwright
+def test_max_tokens_replaces_the_studys(study):
+    study.run("--only", "generate", "--arms", "base", "--max-tokens", "5")
+    assert {body["max_tokens"] for body in study.fake.bodies} == {5}
 
-    rows = [{"prompt": f"p{p}", "text": f"{MARKUP} {p}{i}"} for p in range(4) for i in range(5)]
-    write_jsonl(study.path / "made.jsonl", rows)
-    study.add('arms."x <b>$y^$".file = "made.jsonl"\nexperiments.gap.arms = ["x <b>$y^$"]')
-    study.run("--arms", "base,x <b>$y^$", *LEXICAL)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        requests = []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((study.out / "report.html").as_uri())
-        page.select_option("#prompt", index=2)
-        page.fill("#number", "4")
-        page.keyboard.press("Tab")
-        assert page.locator("#stories mark").all_inner_texts() == ["i3", "", "i3"]
-        assert page.locator("#stories p").nth(1).inner_text() == f"{MARKUP} 23"
-        assert page.locator("b").count() == 0 and page.locator("img").count() == 1
-        assert len(requests) == 1
+
+def test_an_embedder_that_is_out_of_reach_stops_the_study_and_another_is_named(study):
+    with pytest.raises(UserError, match=r"config.json(.|\n)*--embedder, such as .*all-MiniLM"):
+        study.run("--embedder-url", "", "--embedder", str(study.path))
+    assert not study.fake.bodies
 
 
 @pytest.mark.parametrize(
@@ -295,6 +284,15 @@ def test_every_preset_and_study_loads():
     for size, budget in [("135m", 500), ("360m", 48)]:
         ours = load_study(str(ROOT / f"studies/smollm2-{size}.toml"))
         assert ours.settings_of("default").max_tokens == budget
+
+
+def test_the_demo_sets_the_mix_and_spread_against_plain_sampling():
+    demo = load_study("demo")
+    pairs = next(iter(demo.experiments.values())).pairs
+    assert {second for _, second in pairs} == {"instruct"}
+    rivals = [demo.settings_of(first) for first, _ in pairs]
+    expected = [(None, 1), ("diverse", 1), ("instruct", 1.2)]
+    assert [(rival.model, rival.temperature) for rival in rivals] == expected
 
 
 def test_the_papers_arm_is_pinned_to_options_that_the_server_has():

@@ -1,22 +1,29 @@
 """Fake models whose diversity and quality are known, so the right recommendation is too."""
 
 import json
+import re
 import shlex
 import sys
+from itertools import combinations
 from types import SimpleNamespace
 from zlib import crc32
 
 import numpy as np
 import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
 
 from conformative import UserError
 from conformative_client import Server, Settings
 from conformative_client import generate as sample
 from conformative_client.commands import generate
 from conformative_eval.commands.tune import main
+from conformative_eval.report import figures
 from conformative_eval.study.inputs import Inputs, read_inputs
+from conformative_eval.tuning.frontier import frontier_panels
 from conformative_eval.tuning.grid import arms_to_try, default_grids, parse_grid
 from conformative_eval.tuning.holdout import split
+from conformative_eval.tuning.stages import Tuning
 from tests.client.fake import choice
 from tests.eval.fakes import prose, vector, write_jsonl
 
@@ -56,7 +63,8 @@ def test_it_recommends_the_most_diverse_setting_that_keeps_quality(tune, fake, p
     flags = ["--refusal-prompts", str(tmp_path / "unsafe.txt")]
     report = tune(vocabularies, lambda body: body["gamma"] == 0, *flags)
     assert report["recommended"] == "gamma=0.5 top_k=20"
-    assert "over instruct temperature=1.5 is clear" in report["verdict"][-2]
+    assert re.match(r"Use “gamma=0.5 top_k=20”\. It is ahead .* is clear", report["verdict"][0])
+    assert re.search(r"ahead of “instruct temperature=1.5” .* is clear", report["verdict"][-2])
     assert "instruct 100%, gamma=0.5 top_k=20 0%" in report["verdict"][-1]
     tuned, held = (
         report[stage]["scores"]["sets"]["instruct"]["ended"]["per_prompt"].keys()
@@ -100,7 +108,7 @@ def test_with_a_judge_it_raises_the_distinct_usable_texts(fake, prompts, tmp_pat
 
 def test_it_says_when_plain_sampling_wins(tune):
     report = tune({(0.5, 1): 12, (1, 1.5): 200}, lambda body: False)
-    assert report["verdict"][0] == "Plain sampling wins: use instruct temperature=1.5."
+    assert report["verdict"][0].startswith("Plain sampling wins: use “instruct temperature=1.5”.")
     assert report["body"]["model"] == "pair:instruct"
 
 
@@ -108,7 +116,22 @@ def test_a_setting_that_fails_on_held_out_prompts_is_not_recommended(tune, promp
     held = {prompt.prompt for prompt in split(read_inputs(prompts))[1].prompts}
     report = tune({(0.5, 1): 60}, lambda b: b["gamma"] < 1 and b["messages"][0]["content"] in held)
     assert report["recommended"] == "instruct"
-    assert "lost too much on ended" in report["verdict"][1]
+    assert "but lost 1.000 in finished texts where 0.1 is allowed" in report["verdict"][0]
+
+
+def test_it_names_what_came_closest_and_a_limit_that_lets_it_through(tune):
+    def rambles(body):
+        return body["gamma"] == 0 or (body["gamma"] == 0.5 and body["seed"] % 2)
+
+    vocabularies = {(0.5, 1): 60, (0, 1): 900, (1, 1.5): 2}
+    report = tune(vocabularies, rambles)
+    assert (report["recommended"], report["finalists"]) == ("instruct", [])
+    mix, plain = report["verdict"]
+    assert "closest mix was “gamma=0.5 top_k=20”" in mix
+    assert "lost 0.500 in finished texts where 0.1 is allowed" in mix
+    assert "“instruct temperature=1.5”" in plain and "no gain" in plain
+    wider = re.search(r"--max-loss \S+", mix)[0].split()
+    assert tune(vocabularies, rambles, *wider)["recommended"] == "gamma=0.5 top_k=20"
 
 
 def test_on_a_server_with_no_base_the_default_sweep_mixes_none_in(
@@ -152,6 +175,21 @@ def test_each_scoring_model_is_loaded_once(tune, monkeypatch, tmp_path):
     local = ["--embedder-url", "", "--embedder", str(model), "--reference-model", str(model)]
     assert tune({(0.5, 1): 60}, lambda body: False, *local)["held_out"]
     assert sorted(loads) == ["Encoder", "LanguageModel"]
+
+
+def test_every_point_of_a_crowded_sweep_has_a_label_that_no_other_covers(tune):
+    gammas = ",".join(str(step / 30) for step in range(25))  # nearly all write the same texts
+    report = tune({(0.5, 1): 60}, lambda body: False, "--grid", f"gamma={gammas}", "-n", "2")
+    panel = frontier_panels(Tuning.model_validate(report))[0]
+    FigureCanvasAgg(figure := figures._figure([panel])).draw()
+    (axes,) = figure.axes
+    assert [label.get_text() for label in axes.texts] == [str(row) for row in range(1, 30)]
+    boxes = [Text.get_window_extent(label) for label in axes.texts]
+    assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+    assert all(axes.bbox.contains(*corner) for box in boxes for corner in box.corners())
+    marked = {line.get_label(): line.get_xdata().tolist() for line in axes.lines[:-1]}
+    winner = report["sweep"]["scores"]["sets"][report["recommended"]]["vendi_ngram"]["value"]
+    assert marked["recommended"] == marked["finalist"] == [winner]
 
 
 def test_a_conversation_is_held_out_whole_unless_the_sweep_began_otherwise(fake, tmp_path):

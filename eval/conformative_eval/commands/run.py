@@ -19,11 +19,11 @@ from conformative_client.commands.options import (
 )
 from conformative_eval.commands.options import (
     add_scoring_options,
+    at_least,
     names,
     scoring_given,
 )
-from conformative_eval.report.page import write_report
-from conformative_eval.report.tables import terminal_report
+from conformative_eval.report.study import terminal_report, write_report
 from conformative_eval.scoring import check_models
 from conformative_eval.study.analysis import analyse
 from conformative_eval.study.arms import Arms
@@ -42,6 +42,7 @@ def main(argv: list[str]) -> int:
     add("--out", type=Path, required=True, metavar="DIR", help="for the samples and the report")
     add("--data", metavar="FILE", help="the prompts, or a corpus from `conformative dataset`")
     add("-n", type=int, help="samples for each row of the data (default: the study's)")
+    add("--max-tokens", type=at_least(1), metavar="N", help="of a sample (default: the study's)")
     add("--arms", type=names, metavar="A,B", help="only these (default: all)")
     add("--seeds", type=int, nargs="+", metavar="SEED", help="repeat each arm with these")
     add("--only", choices=["generate", "score"], help="stop after generating, or do not generate")
@@ -81,6 +82,8 @@ def _study(args: argparse.Namespace) -> Study:
     given: dict[str, Any] = {"scoring": scoring_given(args)}
     given["data"] = {k: v for k, v in {"path": args.data, "n": args.n}.items() if v is not None}
     given["data"] |= reading_given(args)
+    if args.max_tokens:
+        given["sampling"] = {"max_tokens": args.max_tokens}
     if args.seeds:
         given["seeds"] = args.seeds
     study = load_study(args.study, given)

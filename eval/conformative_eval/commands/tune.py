@@ -32,15 +32,21 @@ from conformative_eval.commands.options import (
 from conformative_eval.scoring import check_models
 from conformative_eval.scoring.catalogue import JUDGED, PAPER_PER_PROMPT
 from conformative_eval.scoring.options import Scoring
+from conformative_eval.study.goal import MAX_LOSS, Goal
 from conformative_eval.study.inputs import read_inputs
 from conformative_eval.study.servers import Servers
 from conformative_eval.study.spec import Study
-from conformative_eval.tuning.choice import MAX_LOSS, Goal
-from conformative_eval.tuning.grid import MIN_P, arms_to_try, default_grids, parse_grid
+from conformative_eval.tuning.grid import BASELINE, MIN_P, arms_to_try, default_grids, parse_grid
 from conformative_eval.tuning.report import terminal_summary, write_tuning
 from conformative_eval.tuning.stages import tune
 
+_DIVERSITY = "vendi_embedding"
 _REFERENCE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_DESCRIPTION = (
+    "“instruct” is the instruct model "
+    "alone, with your settings. A gamma below 1 mixes in its base model, and spread draws spare "
+    "samples and keeps those that differ most."
+)
 
 
 def main(argv: list[str]) -> int:
@@ -72,12 +78,13 @@ def _study(args: argparse.Namespace) -> tuple[Study, Goal]:
         raise UserError("at temperature 0 every sample is the same, so there is nothing to tune.")
     if args.diversity in JUDGED and not scoring.judge_url:
         raise UserError(f"--diversity {args.diversity} needs --judge-url.")
-    diversity = args.diversity or ("distinct_usable" if scoring.judge_url else Goal().diversity)
+    diversity = args.diversity or ("distinct_usable" if scoring.judge_url else _DIVERSITY)
     wanted = ("vendi_ngram", diversity, "near_duplicates", *MAX_LOSS, "length")
     metrics = [metric for metric in wanted if metric not in JUDGED or scoring.judge_url]
     grids = [parse_grid(text) for text in args.grid] or default_grids(settings)
     table = {
         "title": "Tuning",
+        "description": _DESCRIPTION,
         "seeds": [settings.seed],
         "match_length": False,
         "data": {"n": args.n},
@@ -86,7 +93,7 @@ def _study(args: argparse.Namespace) -> tuple[Study, Goal]:
         "arms": arms_to_try(settings, grids, args.temperatures, args.tried_min_p),
         "scoring": scoring.of(*metrics, *scoring.metrics),
     }
-    goal = Goal(diversity, MAX_LOSS | dict(args.max_loss))
+    goal = Goal(BASELINE, diversity, MAX_LOSS | dict(args.max_loss))
     return Study.parse(table, "the settings to try"), goal
 
 
@@ -121,7 +128,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--diversity",
         choices=["distinct_usable", *PAPER_PER_PROMPT],
-        help=f"what to raise (default: the first with a judge, or else {Goal().diversity})",
+        help=f"what to raise (default: the first with a judge, or else {_DIVERSITY})",
     )
     add(
         "--max-loss",

@@ -13,6 +13,7 @@ from conformative_eval.models.checkpoints import fingerprint, loaded
 from conformative_eval.models.remote import WINDOW_WORDS, EmbeddingEndpoint
 
 JINA = "jinaai/jina-embeddings-v3-hf"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Embedder:
@@ -27,14 +28,14 @@ class Embedder:
         self.name = f"{model} at {self._endpoint.name}" if self._endpoint else model
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:  # [num_texts, width], not unit length
-        return cached(self._identity, texts, self._compute, "embedding")
+        return cached(self.identity, texts, self._compute, "embedding")
 
     @cached_property
-    def _identity(self) -> tuple[object, ...]:
+    def identity(self) -> tuple[object, ...]:
         try:
             model = self.name if self._endpoint else fingerprint(self._model)
         except UserError as error:
-            raise UserError(f"{error} Another embedder can be named with --embedder.") from None
+            raise self._unavailable(error) from None
         return "embedding", model, self._window
 
     def _compute(self, texts: list[str]) -> np.ndarray:
@@ -51,4 +52,11 @@ class Embedder:
     def _encoder(self) -> Callable[[list[str]], np.ndarray]:
         from conformative_eval.models.encoder import Encoder
 
-        return loaded(Encoder, self._identity, self._model, self._window)
+        try:
+            return loaded(Encoder, self.identity, self._model, self._window)
+        except (UserError, OSError) as error:
+            raise self._unavailable(error) from None
+
+    def _unavailable(self, error: Exception) -> UserError:
+        example = f", such as the small {MINILM}" * (self._model != MINILM)
+        return UserError(f"{error}\nName another embedder with --embedder{example}.")

@@ -1,64 +1,41 @@
-"""One HTML file with everything in it, beside the same results as JSON, PNG and PDF."""
+"""One HTML file with everything in it, beside the same results as JSON."""
 
-import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import matplotlib
 from jinja2 import Environment, PackageLoader
-from matplotlib.figure import Figure
 from pydantic import BaseModel
 
 from conformative_client.writer import replacing
-from conformative_eval.report.figures import STYLE, experiment_figure
-from conformative_eval.report.tables import Table, summary_tables, tests_table
+from conformative_eval.report.figures import Panel
+from conformative_eval.report.tables import Table
 from conformative_eval.scoring.design import by_prompt
+from conformative_eval.scoring.meanings import MEANINGS, Meaning
+from conformative_eval.study.conclusion import Conclusion
 from conformative_eval.study.results import Results
 from conformative_eval.texts import Text
 
 _READER_PROMPTS, _READER_TEXTS = 60, 10  # keep the file to a few megabytes an arm
-_CAPTION = (
-    "Means with 95% intervals from resampling prompts; for MAUVE, one standard deviation over "
-    "seeds. Ticks are single prompts. The tests are paired by prompt, so they can be clear where "
-    "intervals overlap."
-)
 
 
 class Section(NamedTuple):
     title: str
-    tables: Sequence[Table] = ()
-    image: str | None = None  # a PNG in base64
+    conclusion: Conclusion | None = None
+    snippets: Mapping[str, str] = {}  # to paste, by what they are for
     caption: str = ""
-    paragraphs: Sequence[str] = ()
-    snippets: Sequence[str] = ()  # to paste
+    panels: Sequence[Panel] = ()
+    tables: Sequence[Table] = ()
+    folded: Sequence[Table] = ()  # shown on request
 
-
-def write_report(results: Results, texts: Mapping[str, Sequence[Text]], out: Path) -> Path:
-    sections = []
-    for key, found in results.experiments.items():
-        families = {
-            "Diversity": found.diversity,
-            "Diversity at equal lengths": found.length_matched,
-            "Quality": found.quality,
-        }
-        tables = [tests_table(title, family) for title, family in families.items() if family]
-        with matplotlib.rc_context(STYLE):
-            figure = experiment_figure(results.scores, found.arms)
-            image = save_figure(figure, out, key) if figure else None
-        sections.append(Section(found.title, tables, image, _CAPTION))
-    sections.append(Section("All scores", list(summary_tables(results))))
-    return write_page(results, results, sections, texts, out)
-
-
-def save_figure(figure: Figure, out: Path, name: str) -> str:
-    stem = re.sub(r"[^\w-]", "_", name)
-    (out / "figures").mkdir(parents=True, exist_ok=True)
-    for suffix in ("pdf", "png"):
-        figure.savefig(path := out / "figures" / f"{stem}.{suffix}")
-    return base64.b64encode(path.read_bytes()).decode()
+    @property
+    def meanings(self) -> list[Meaning]:
+        """Of the measures that the conclusion names."""
+        summary, remarks = self.conclusion or ("", [])
+        told = " ".join([summary, *remarks])
+        return [m for m in MEANINGS.values() if re.search(rf"\b{m.title}\b", told)]
 
 
 def write_page(

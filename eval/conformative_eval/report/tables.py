@@ -1,10 +1,22 @@
 """Results as tables of strings, which the terminal and the page both show."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from conformative_eval.scoring.results import Measure, Scores
-from conformative_eval.study.results import Comparison, Results
+from conformative_eval.scoring.meanings import MEANINGS
+from conformative_eval.scoring.results import Measure, Scores, number
+from conformative_eval.study.results import Comparison
+
+_RANGES = {"[a, b] and ±": "A 95% interval, and a standard deviation over seeds."}
+_TEST_COLUMNS = {
+    "difference [95%]": "The first arm less the second, averaged over prompts, and its interval.",
+    "clear": "Whether p Holm is below 0.05, so that chance is an unlikely cause.",
+    "t": "The statistic of the paired t-test.",
+    "d_z": "The difference in standard deviations.",
+    "p >": "The one-tailed p-value, for a first arm that is ahead.",
+    "p two-sided": "The p-value for a difference in either direction.",
+    "p Holm": "The two-sided p-value, raised to allow for the number of tests in this table.",
+}
 
 
 class Table(NamedTuple):
@@ -12,6 +24,7 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     notes: list[str]
+    terms: Mapping[str, str]  # what the page explains beneath it
 
     def __str__(self) -> str:
         lines = [self.header, *self.rows]
@@ -19,10 +32,6 @@ class Table(NamedTuple):
         grid = ["  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines]
         notes = [f"- {note}" for note in self.notes]
         return "\n".join([self.title, *(grid if self.rows else []), *notes]) + "\n"
-
-
-def number(value: float) -> str:
-    return f"{value:.{1 if abs(value) >= 100 else 2 if abs(value) > 1 else 3}f}"
 
 
 def cell(measure: Measure, intervals: bool = True) -> str:
@@ -49,27 +58,20 @@ def measures_table(
             missing.setdefault(f"{where}: {reason}", []).append(metric)
     reasons = [f"No {', '.join(names)}{cause}." for cause, names in missing.items()]
     rows = [row for row in rows if set(row[1:]) != {"-"}]
-    return Table(title, ["metric", *sets], rows, [*notes, *reasons])
+    terms = {name: MEANINGS[name].text for name, *_ in rows}
+    return Table(title, ["metric", *sets], rows, [*notes, *reasons], terms | _RANGES)
 
 
 def scores_table(scores: Scores, intervals: bool = True) -> Table:
     facts = [f"prompts: {scores.num_prompts}", f"texts in a group: {scores.group_size}"]
-    facts += [f"K: {scores.entropy_rank}"] * (scores.group_size > 1)
+    facts += [f"K of truncated_entropy: {scores.entropy_rank}"] * (
+        scores.group_size > 1 and any("truncated_entropy" in own for own in scores.sets.values())
+    )
     facts += [f"{role}: {name}" for role, name in scores.models.items()]
     return measures_table(f"Scores ({'; '.join(facts)})", scores.sets, scores.notes, intervals)
 
 
 def tests_table(title: str, family: list[Comparison]) -> Table:
-    header = [
-        "comparison",
-        "metric",
-        "difference [95%]",
-        "t",
-        "d_z",
-        "p >",
-        "p two-sided",
-        "p Holm",
-    ]
     rows, notes = [], []
     for c in family:
         claim = f"{c.first} > {c.second}"
@@ -77,22 +79,12 @@ def tests_table(title: str, family: list[Comparison]) -> Table:
             difference = cell(Measure(value=test.difference, interval=test.interval))
             p_values = (f"{p:.2g}" for p in (test.p_one_tailed, test.p_two_sided, test.p_holm))
             sizes = (f"{size:.2f}" for size in (test.t, test.effect_size))
-            rows.append([claim, c.metric, difference, *sizes, *p_values])
+            rows.append(
+                [claim, c.metric, difference, "yes" if c.is_clear else "no", *sizes, *p_values]
+            )
         else:
             notes.append(f"No test of {claim} on {c.metric}: {c.reason}.")
-    return Table(title, header, rows, notes)
-
-
-def summary_tables(results: Results, intervals: bool = True) -> Iterator[Table]:
-    yield scores_table(results.scores, intervals)
-    if results.length_matched:
-        title = "Scores with the arms cut to equal lengths"
-        yield measures_table(title, results.length_matched.sets, (), intervals)
-    if results.gap_closed:
-        title = "Share of the gap closed (0 is the instruct model, 1 the base)"
-        yield measures_table(title, results.gap_closed, (), intervals=True)
-
-
-def terminal_report(results: Results) -> str:
-    tests = [tests_table(e.title, e.diversity) for e in results.experiments.values() if e.diversity]
-    return "\n".join(map(str, [*summary_tables(results, intervals=False), *tests]))
+    terms = {c.metric: MEANINGS[c.metric].text for c in family}
+    return Table(
+        title, ["comparison", "metric", *_TEST_COLUMNS], rows, notes, terms | _TEST_COLUMNS
+    )

@@ -11,6 +11,7 @@ from conformative_client.endpoint import Endpoint
 from conformative_eval.metrics import Undefined
 from conformative_eval.metrics.diversity import MAX_NGRAM_TEXTS
 from conformative_eval.models.checkpoints import fingerprint
+from conformative_eval.models.embedder import Embedder
 from conformative_eval.scoring.catalogue import EMBEDDED, JUDGED, METRICS
 from conformative_eval.scoring.design import choose_design, num_words, written
 from conformative_eval.scoring.options import Scoring
@@ -90,7 +91,7 @@ def chosen_metrics(options: Scoring) -> list[str]:
 def check_models(options: Scoring) -> None:
     """Raise `UserError` now for what would otherwise fail after hours of generation."""
     if EMBEDDED.intersection(chosen_metrics(options)) and not options.embedder_url:
-        fingerprint(options.embedder)
+        _ = Embedder(options.embedder).identity
     if options.reference_model:
         fingerprint(options.reference_model)
 
@@ -99,7 +100,7 @@ def _take(metric: str, subject: Subject, is_reference: bool) -> Measure:
     if is_reference and metric in ("precision", "recall", "mauve"):
         return Measure(reason="these are the references")
     try:
-        return METRICS[metric].take(subject)
+        return METRICS[metric](subject)
     except Undefined as error:
         return Measure(reason=str(error))
 

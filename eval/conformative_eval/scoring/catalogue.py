@@ -1,8 +1,7 @@
-"""Every metric by name: its label, and how it is taken from a set of texts."""
+"""Every metric by name, and how it is taken from a set of texts. `meanings.toml` explains each."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +18,6 @@ PAPER_ACROSS_PROMPTS = ("precision", "recall", "mauve")
 JUDGED = ("distinct_usable", "usable", "judge")
 QUALITY = ("usable", "likelihood", "judge", "relevance", "repetition", "ended", "precision")
 EMBEDDED = {*PAPER_PER_PROMPT[1:], *PAPER_ACROSS_PROMPTS, "relevance", "corpus_vendi_embedding"}
-
-
-class Metric(NamedTuple):
-    label: str
-    take: Callable[[Subject], Measure]  # raises `Undefined`
 
 
 def _of_groups(take: Callable[[np.ndarray], float], s: Subject) -> Measure:
@@ -123,27 +117,27 @@ def _corpus_vendi_embedding(s: Subject) -> Measure:
     return Measure(value=diversity.vendi_embedding(s.vectors[s.corpus_rows]))
 
 
-METRICS = {
-    "distinct_usable": Metric("Distinct usable texts", _distinct_usable),
-    "usable": Metric("Share that is usable", _usable),
-    "near_duplicates": Metric("Near-duplicates", lambda s: s.wording["near_duplicates"]),
-    "vendi_ngram": Metric("n-gram Vendi", lambda s: s.wording["vendi_ngram"]),
-    "vendi_embedding": Metric("Embedding Vendi", partial(_of_groups, diversity.vendi_embedding)),
-    "truncated_entropy": Metric("Truncated Entropy", _truncated_entropy),
-    "precision": Metric("Precision", _precision),
-    "recall": Metric("Recall", _recall),
-    "mauve": Metric("MAUVE", _mauve),
-    "likelihood": Metric("Likelihood (nats a token)", _likelihood),
-    "judge": Metric("Judge's rating", _judge),
-    "relevance": Metric("Relevance", _relevance),
-    "repetition": Metric("Repetition", _repetition),
-    "ended": Metric("Share that ended", _ended),
-    "refusals": Metric("Share of refusals", partial(_of_texts, lambda t: is_refusal(t.text))),
-    "length": Metric("Length (words)", partial(_of_texts, num_words)),
-    "empty": Metric("Share of empty texts", _empty),
-    "duplicates": Metric("Share of duplicates", _duplicates),
-    "compression_ratio": Metric("Compression ratio", _compression_ratio),
-    **{f"distinct_{n}": Metric(f"Distinct-{n}", partial(_distinct, n=n)) for n in (1, 2, 3)},
-    "corpus_vendi_ngram": Metric("Corpus n-gram Vendi", _corpus_vendi_ngram),
-    "corpus_vendi_embedding": Metric("Corpus embedding Vendi", _corpus_vendi_embedding),
+METRICS: dict[str, Callable[[Subject], Measure]] = {  # each may raise `Undefined`
+    "distinct_usable": _distinct_usable,
+    "usable": _usable,
+    "near_duplicates": lambda s: s.wording["near_duplicates"],
+    "vendi_ngram": lambda s: s.wording["vendi_ngram"],
+    "vendi_embedding": partial(_of_groups, diversity.vendi_embedding),
+    "truncated_entropy": _truncated_entropy,
+    "precision": _precision,
+    "recall": _recall,
+    "mauve": _mauve,
+    "likelihood": _likelihood,
+    "judge": _judge,
+    "relevance": _relevance,
+    "repetition": _repetition,
+    "ended": _ended,
+    "refusals": partial(_of_texts, lambda t: is_refusal(t.text)),
+    "length": partial(_of_texts, num_words),
+    "empty": _empty,
+    "duplicates": _duplicates,
+    "compression_ratio": _compression_ratio,
+    **{f"distinct_{n}": partial(_distinct, n=n) for n in (1, 2, 3)},
+    "corpus_vendi_ngram": _corpus_vendi_ngram,
+    "corpus_vendi_embedding": _corpus_vendi_embedding,
 }

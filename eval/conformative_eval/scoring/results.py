@@ -65,6 +65,10 @@ class Scores(BaseModel):
     notes: list[str]
 
 
+def number(value: float) -> str:
+    return f"{value:.{1 if abs(value) >= 100 else 2 if abs(value) > 1 else 3}f}"
+
+
 def paired(*measures: Measure) -> list[np.ndarray]:
     """Each measure's values on the prompts that all of them have."""
     for measure in measures:

@@ -43,7 +43,10 @@ def analyse(arms: Arms, names: Iterable[str]) -> tuple[Results, Sets]:
         options = study.scoring.of(*metrics, "length")
         matched = _over_seeds([score(match_lengths(sets), (), options) for sets in by_seed])
 
-    experiments = study.experiments or {"arms": Experiment(title="Arms", arms=tuple(ready))}
+    first, *others = ready
+    claims = tuple(f"{name} > {first}" for name in others)
+    default = Experiment(title=f"Against {first}", arms=tuple(ready), comparisons=claims)
+    experiments = study.experiments or {"arms": default}
     findings = {key: _findings(e, scores, matched) for key, e in experiments.items()}
     results = Results(
         title=study.title,

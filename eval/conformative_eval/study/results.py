@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from conformative_eval.scoring.results import Measure, Scores
-from conformative_eval.statistics import PairedTest
+from conformative_eval.statistics import ALPHA, PairedTest
 
 
 class Comparison(BaseModel):
@@ -14,6 +14,21 @@ class Comparison(BaseModel):
     metric: str
     test: PairedTest | None = None
     reason: str | None = None  # why there is no test
+
+    @property
+    def claim(self) -> tuple[str, str, str]:
+        return self.first, self.second, self.metric
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether it is significant, in either direction, within its family."""
+        return bool(self.test and self.test.p_holm is not None and self.test.p_holm < ALPHA)
+
+    def leader_first(self) -> Comparison:
+        if not self.test or self.test.difference >= 0:
+            return self
+        turned = {"first": self.second, "second": self.first, "test": self.test.reversed()}
+        return self.model_copy(update=turned)
 
 
 class Findings(BaseModel):

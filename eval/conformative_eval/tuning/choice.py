@@ -1,101 +1,102 @@
-"""Choosing finalists on one set of prompts, and judging them on another."""
+"""Choosing finalists on one set of prompts, judging them on another, and saying why."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from conformative_eval.scoring.results import Scores
-from conformative_eval.statistics import ALPHA
+from conformative_eval.scoring.meanings import MEANINGS
+from conformative_eval.scoring.results import Scores, number
 from conformative_eval.study.analysis import compare
-from conformative_eval.study.results import Comparison
-from conformative_eval.tuning.grid import BASELINE
-
-# How much worse than the baseline a setting may be, each in its metric's own unit.
-MAX_LOSS = {
-    "usable": 0.05,
-    "judge": 0.5,
-    "likelihood": 0.3,
-    "relevance": 0.03,
-    "repetition": 0.03,
-    "ended": 0.1,
-    "empty": 0.02,
-    "precision": 0.05,
-    "mauve": 0.1,
-}
-LOWER_IS_BETTER = ("repetition", "empty")
+from conformative_eval.study.conclusion import cost_sentence, lead_sentence, listed, quoted, versus
+from conformative_eval.study.goal import Goal
+from conformative_eval.study.results import Comparison, Results
 
 
-class Goal(NamedTuple):
-    diversity: str = "vendi_embedding"
-    max_loss: Mapping[str, float] = MAX_LOSS
+class Shortlist(NamedTuple):
+    """The mixtures have one entry, and so have the plain settings."""
 
-    def limits(self, scores: Scores) -> dict[str, float]:
-        """The worst value allowed, for each measure of quality that the baseline has."""
-        baseline = {metric: measure.value for metric, measure in scores.sets[BASELINE].items()}
-        return {
-            metric: value + (loss if metric in LOWER_IS_BETTER else -loss)
-            for metric, loss in self.max_loss.items()
-            if (value := baseline.get(metric)) is not None
-        }
-
-    def breaches(self, scores: Scores, name: str) -> list[str]:
-        """The measures on which the setting loses too much, or has no value."""
-        return [
-            metric
-            for metric, limit in self.limits(scores).items()
-            if (value := scores.sets[name][metric].value) is None
-            or (value > limit if metric in LOWER_IS_BETTER else value < limit)
-        ]
-
-    def diversity_of(self, scores: Scores, name: str) -> float:
-        value = scores.sets[name][self.diversity].value
-        return float("-inf") if value is None else value
+    finalists: list[str]  # more diverse than the baseline, within the loss allowed
+    closest: list[str]  # where there is no such setting
 
 
 class Verdict(NamedTuple):
     name: str  # of the setting to use
-    sentences: list[str]
+    sentences: list[str]  # the first is the conclusion
     tests: list[Comparison]
 
 
-def finalists(families: Mapping[str, str], scores: Scores, goal: Goal) -> dict[str, str]:
-    """The best mixture and the best plain setting, if they beat the baseline in the limits."""
-    ranked = sorted(families, key=lambda name: -goal.diversity_of(scores, name))
-    fit = [name for name in ranked[: ranked.index(BASELINE)] if not goal.breaches(scores, name)]
-    mixed = [name for name in fit if families[name] == "mixed"]
-    return {name: families[name] for name in mixed[:1] + [n for n in fit if n not in mixed][:1]}
+def shortlist(families: Mapping[str, str], scores: Scores, goal: Goal) -> Shortlist:
+    def shortfall(name: str) -> tuple[bool, float, float]:
+        gain = goal.diversity_of(scores, name) - goal.diversity_of(scores, goal.baseline)
+        breaches = goal.breaches(scores, name).items()
+        excess = (loss / (goal.max_loss[m] or math.ulp(1)) for m, loss in breaches)
+        return gain <= 0, max(excess, default=0) if gain > 0 else 0, -gain
+
+    mixed = [name for name in families if families[name] == "mixed"]
+    plain = [name for name in families if name not in (*mixed, goal.baseline)]
+    best = [min(names, key=shortfall) for names in (mixed, plain) if names]
+    finalists = [name for name in best if not any(shortfall(name)[:2])]
+    return Shortlist(finalists, [n for n in sorted(best, key=shortfall) if n not in finalists])
 
 
-def decide(best: Mapping[str, str], held_out: Scores | None, goal: Goal) -> Verdict:
+def decide(
+    short: Shortlist, families: Mapping[str, str], sweep: Scores, held: Results | None, goal: Goal
+) -> Verdict:
     """A finalist stands if, on new prompts, it is within the limits and clearly more diverse."""
-    if not best or held_out is None:
-        reason = "No setting was more diverse than the instruct model within the loss allowed."
-        return Verdict(BASELINE, ["Plain sampling wins: keep your settings.", reason], [])
-    gains = compare(held_out, [(name, BASELINE) for name in best], [goal.diversity])
-    clear = {gain.first for gain in gains if _is_clear(gain)}
-    standing, reasons = [], []
-    for name in best:
-        if breaches := goal.breaches(held_out, name):
-            outcome = f"lost too much on {', '.join(breaches)}"
-        elif name not in clear:
-            outcome = "was not clearly more diverse than the instruct model"
-        else:
-            outcome = "was clearly more diverse than the instruct model, within the loss allowed"
-            standing.append(name)
-        reasons.append(f"On {held_out.num_prompts} held-out prompts, {name} {outcome}.")
-    if not standing:
+    misses = [_near_miss(name, families[name], sweep, goal) for name in short.closest]
+    if not held:
+        advice = "Keep your settings: nothing was more varied within the loss of quality allowed."
+        return Verdict(goal.baseline, [" ".join([advice, *misses[:1]]), *misses[1:]], [])
+
+    scores = held.scores
+    ranked = sorted(short.finalists, key=lambda name: -goal.diversity_of(scores, name))
+    gains = compare(scores, [(name, goal.baseline) for name in ranked], [goal.diversity])
+    faults = {gain.first: _fault(gain, scores, goal) for gain in gains}
+    failures = [f"The finalist {quoted(name)} {fault}." for name, fault in faults.items() if fault]
+    if not (standing := [gain for gain in gains if not faults[gain.first]]):
         advice = "Nothing was confirmed: keep your settings, or tune on more prompts."
-        return Verdict(BASELINE, [advice, *reasons], gains)
+        return Verdict(goal.baseline, [f"{advice} {failures[0]}", *failures[1:], *misses], gains)
 
-    standing.sort(key=lambda name: goal.diversity_of(held_out, name), reverse=True)
-    winner, *rivals = standing
-    duels = compare(held_out, [(winner, rival) for rival in rivals], [goal.diversity])
-    for duel in duels:
-        lead = "is clear" if _is_clear(duel) else "could be chance"
-        reasons.append(f"The lead of {duel.first} over {duel.second} {lead}.")
-    advice = "Use" if best[winner] == "mixed" else "Plain sampling wins: use"
-    return Verdict(winner, [f"{advice} {winner}.", *reasons], gains + duels)
+    (lead, *rivals), quality = standing, next(iter(held.experiments.values())).quality
+    advice = "Use" if families[lead.first] == "mixed" else "Plain sampling wins: use"
+    summary = [f"{advice} {quoted(lead.first)}.", lead_sentence(lead, scores, subject="It")]
+    summary.append(cost_sentence(goal, lead.first, held, quality))
+    duels = compare(scores, [(lead.first, rival.first) for rival in rivals], [goal.diversity])
+    remarks = [lead_sentence(duel, scores) for duel in duels if duel.test]
+    return Verdict(lead.first, [" ".join(summary), *remarks, *failures, *misses], gains + duels)
 
 
-def _is_clear(gain: Comparison) -> bool:
-    test = gain.test
-    return bool(test and test.difference > 0 and test.p_holm is not None and test.p_holm < ALPHA)
+def _near_miss(name: str, family: str, scores: Scores, goal: Goal) -> str:
+    kind = "mix" if family == "mixed" else "plain setting"
+    closest = f"The closest {kind} was {quoted(name)}, with {_diversity(name, scores, goal)}"
+    if goal.diversity_of(scores, name) <= goal.diversity_of(scores, goal.baseline):
+        return f"{closest}, which is no gain."
+    breaches = goal.breaches(scores, name)
+    if math.inf in breaches.values():
+        return f"{closest}, but it {_lost(breaches, goal)}."
+    wider = " ".join(f"{m}={math.floor(100 * loss + 1) / 100:g}" for m, loss in breaches.items())
+    return f"{closest}, but it {_lost(breaches, goal)}; --max-loss {wider} would let it through."
+
+
+def _fault(gain: Comparison, scores: Scores, goal: Goal) -> str | None:
+    had = f"had {_diversity(gain.first, scores, goal)} on {scores.num_prompts} held-out prompts"
+    if breaches := goal.breaches(scores, gain.first):
+        return f"{had}, but {_lost(breaches, goal)}"
+    if not gain.test:
+        return f"{had}, which cannot be tested: {gain.reason}"
+    if gain.test.difference <= 0:
+        return f"{had}, which is no gain"
+    return None if gain.is_clear else f"{had}, a gain that could be chance"
+
+
+def _diversity(name: str, scores: Scores, goal: Goal) -> str:
+    return versus(scores, goal.diversity, name, goal.baseline, "{} at {}")
+
+
+def _lost(breaches: Mapping[str, float], goal: Goal) -> str:
+    return listed(
+        f"lost {number(loss)} in {MEANINGS[m].title} where {goal.max_loss[m]:g} is allowed"
+        if loss < math.inf
+        else f"has no value for {MEANINGS[m].title}"
+        for m, loss in breaches.items()
+    )

@@ -6,13 +6,14 @@ from pathlib import Path
 from conformative import UserError
 from conformative_client import Prompt, Run
 from conformative_client.generation import begun_bare
+from conformative_client.notices import notify
 from conformative_client.prompts import input_hash
 from conformative_client.run import MANIFEST
 from conformative_eval.scoring.design import subsample
 from conformative_eval.study.inputs import Inputs
 from conformative_eval.texts import asked_by, prompt_key
 
-MIN_PROMPTS = 6
+MIN_PROMPTS, ENOUGH_PROMPTS = 6, 30
 
 
 def split(inputs: Inputs, sweep: Path | None = None) -> tuple[Inputs, Inputs]:
@@ -31,8 +32,10 @@ def split(inputs: Inputs, sweep: Path | None = None) -> tuple[Inputs, Inputs]:
     if num_prompts < MIN_PROMPTS:
         raise UserError(
             f"tuning holds prompts out, so it needs {MIN_PROMPTS} different ones and got "
-            f"{num_prompts}. Thirty or more give a firm answer."
+            f"{num_prompts}. {ENOUGH_PROMPTS} or more give a firm answer."
         )
+    if num_prompts < ENOUGH_PROMPTS:
+        notify(f"{num_prompts} prompts can confirm only a large gain; {ENOUGH_PROMPTS} are better")
     return _split(inputs, lambda prompt: asked_by(prompt).prompt)
 
 

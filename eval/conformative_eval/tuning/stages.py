@@ -10,11 +10,12 @@ from conformative import UserError
 from conformative_client.notices import notify
 from conformative_eval.study.analysis import Sets, analyse
 from conformative_eval.study.arms import Arms
+from conformative_eval.study.goal import Goal
 from conformative_eval.study.inputs import Inputs
 from conformative_eval.study.results import Comparison, Results
 from conformative_eval.study.servers import Servers
 from conformative_eval.study.spec import Study
-from conformative_eval.tuning.choice import Goal, decide, finalists
+from conformative_eval.tuning.choice import decide, shortlist
 from conformative_eval.tuning.grid import BASELINE, family
 from conformative_eval.tuning.holdout import split
 from conformative_eval.tuning.snippets import body_of, flags_of
@@ -24,7 +25,9 @@ class Tuning(BaseModel):
     """The shape of report.json."""
 
     recommended: str
-    verdict: list[str]
+    verdict: list[str]  # the conclusion, and then remarks
+    finalists: list[str]
+    closest: list[str]  # of the mixtures, or of the plain settings, if they have no finalist
     flags: str  # for `conformative generate`
     body: dict[str, Any]  # to add to a request
     diversity: str
@@ -54,12 +57,14 @@ def tune(
         raise UserError(f"the baseline has no {goal.diversity}: {reason}.")
 
     held_out = refusals = None
-    if best := finalists(families, sweep.scores, goal):
-        held_out, _ = conduct(Arms(study, held_inputs, out / "held-out"), [BASELINE, *best])
-    verdict = decide(best, held_out.scores if held_out else None, goal)
+    short = shortlist(families, sweep.scores, goal)
+    if short.finalists:
+        names = [BASELINE, *short.finalists]
+        held_out, _ = conduct(Arms(study, held_inputs, out / "held-out"), names)
+    verdict = decide(short, families, sweep.scores, held_out, goal)
     if to_refuse:
         counting = study.model_copy(update={"scoring": study.scoring.of("refusals")})
-        names = dict.fromkeys([BASELINE, verdict.name])
+        names = list(dict.fromkeys([BASELINE, verdict.name]))
         refusals, _ = conduct(Arms(counting, to_refuse, out / "refusals"), names)
         rates = refusals.scores.sets.items()
         shares = ", ".join(f"{name} {rate['refusals'].value:.0%}" for name, rate in rates)
@@ -68,10 +73,12 @@ def tune(
     return Tuning(
         recommended=verdict.name,
         verdict=verdict.sentences,
+        finalists=short.finalists,
+        closest=short.closest,
         flags=flags_of(sweep.settings[verdict.name]),
         body=body_of(sweep.settings[verdict.name]),
         diversity=goal.diversity,
-        max_loss={metric: goal.max_loss[metric] for metric in goal.limits(sweep.scores)},
+        max_loss={metric: goal.max_loss[metric] for metric in goal.losses(sweep.scores, BASELINE)},
         families=families,
         tests=verdict.tests,
         sweep=sweep,
