@@ -48,7 +48,8 @@ class Child:
     def start(self) -> None:
         """Call it again to restart a program that has ended."""
         with self._log.open("ab") as log:
-            options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | self._options
+            options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            options |= self._options
             self.process = subprocess.Popen(self.command, start_new_session=True, **options)
         self._cleanup.callback(_stop, self.process)
 

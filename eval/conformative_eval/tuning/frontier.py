@@ -78,7 +78,8 @@ def _draw(tuning: Tuning, metric: str, axes: Axes) -> None:
     scale = 72 / axes.figure.dpi
     at = (axes.transData.transform(list(points.values())) - axes.bbox.min) * scale
     ringed = [name in (*tuning.finalists, tuning.recommended) for name in points]
-    places = label_places(at, np.where(ringed, _RING_PT, _MARKER_PT), axes.bbox.size * scale)
+    radii = np.where(ringed, _RING_PT, _MARKER_PT)
+    places = label_places(at, radii, np.multiply(axes.bbox.size, scale))
     for name, offset in zip(points, list(places) - at, strict=True):
         colour = _STYLES[tuning.families[name]][2]
         line = {"arrowstyle": "-", "color": colour, "linewidth": 0.3, "shrinkA": 0, "shrinkB": 2}

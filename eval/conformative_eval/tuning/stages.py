@@ -94,5 +94,5 @@ def _servable(arms: Arms, servers: Servers) -> list[str]:
     pair = arms.run(BASELINE, study.seeds[0]).manifest.model.conformative
     if pair is None or pair["base"]:
         return list(study.arms)
-    notify("the server has no base, so the settings with a gamma below 1 are left out")
+    notify("the baseline's server has no base, so the settings with a gamma below 1 are left out")
     return [name for name in study.arms if study.settings_of(name).gamma in (None, 1)]
