@@ -1,4 +1,4 @@
-"""Whether a model exists and its files are whole. Only its configuration is downloaded."""
+"""Whether a model exists and its files are whole. No weights are downloaded."""
 
 import json
 import os
@@ -27,12 +27,13 @@ LOAD_FORMATS: dict[str, list[tuple[str, str | None]]] = {
 }
 # With these, vLLM does not look for a name on the Hugging Face Hub.
 OTHER_SOURCES = "VLLM_USE_MODELSCOPE", "VLLM_MODEL_REDIRECT_PATH"
+CONFIG = "config.json"
 PICKLE_START = b"\x80"  # of torch's files before they were zip archives
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    role: Literal["instruct", "base"]
+    role: Literal["instruct", "base", "parent"]  # A parent is named by a model's card.
     name: str
     revision: str | None = None
     token: str | bool | None = None
@@ -40,23 +41,31 @@ class Checkpoint:
     def error(self, cause: str) -> UserError:
         return UserError(f"Cannot load the {self.role} model {self.name}: {cause}")
 
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_dir()
+
     def find(self) -> Path | None:
-        """Its folder, perhaps in the Hub's cache, or None if only vLLM can tell.
+        """Its folder, perhaps in the Hub's cache, or None if only vLLM can tell."""
+        if self.is_local:
+            return Path(self.name)
+        return config.parent if (config := self.file(CONFIG)) else None
+
+    def file(self, filename: str) -> Path | None:
+        """One of its files, or None if it has none of that name or only vLLM can tell.
 
         Raises `UserError` if there is no such model, or it is out of reach.
         """
         from huggingface_hub import errors, hf_hub_download, is_offline_mode
 
-        if Path(self.name).is_dir():
-            return Path(self.name)
+        if self.is_local:
+            return file if (file := Path(self.name, filename)).exists() else None
         if "://" in self.name or any(map(os.environ.get, OTHER_SOURCES)):
             return None
         try:
-            file = hf_hub_download(
-                self.name, "config.json", revision=self.revision, token=self.token
-            )
-            return Path(file).parent
-        except errors.RemoteEntryNotFoundError:  # It exists, with another kind of configuration.
+            path = hf_hub_download(self.name, filename, revision=self.revision, token=self.token)
+            return Path(path)
+        except errors.RemoteEntryNotFoundError:
             return None
         except errors.HFValidationError:
             cause = "there is no such folder. Check its spelling."
@@ -70,6 +79,8 @@ class Checkpoint:
                 "Check its spelling. If it is private, set HF_TOKEN."
             )
         except OSError as error:
+            if is_offline_mode() and filename != CONFIG and self.find():
+                return None
             reason = " ".join(str(error.__cause__ or error).split())
             cause = "there is no such folder, and " + (
                 f"HF_HUB_OFFLINE is set. Check its spelling, or first run: hf download {self.name}"
@@ -106,7 +117,7 @@ class Checkpoint:
 
         patterns = [pattern for pattern, _ in LOAD_FORMATS[load_format]]
         cause = f"its weights are missing ({', '.join(missing) or 'no ' + ' or '.join(patterns)})."
-        if Path(self.name).is_dir():
+        if self.is_local:
             raise self.error(f"{cause} Copy or download them there.")
         if is_offline_mode():
             raise self.error(f"{cause} HF_HUB_OFFLINE is set, so run: hf download {self.name}")

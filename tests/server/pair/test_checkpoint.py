@@ -1,10 +1,7 @@
 """A missing or damaged model gets one message before vLLM starts, and a sound one gets none."""
 
 import json
-from hashlib import sha1
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from threading import Thread
 
 import pytest
 import torch
@@ -18,7 +15,6 @@ from conformative_server.pair.compatibility import check_checkpoints
 from conformative_server.pair.config import PairConfig
 
 WEIGHTS = save({"w": torch.ones(64)})
-COMMIT = "c" * 40
 NESTED = "shards/a.safetensors"
 
 
@@ -32,45 +28,9 @@ MISTRAL = {"consolidated.safetensors": WEIGHTS, "params.json": b"{}"}
 REPOSITORIES = {"org/whole": WHOLE, "org/bare": {}}
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        parts = self.path.removeprefix("/api/models").partition("?")[0].split("/")
-        name, (action, revision, *file) = "/".join(parts[1:3]), parts[3:]
-        files = {"config.json": b"{}"} | REPOSITORIES.get(name, {})
-        if name not in REPOSITORIES:
-            self.reply(401, error="GatedRepo" if name == "org/gated" else "RepoNotFound")
-        elif revision not in ("main", COMMIT):
-            self.reply(404, error="RevisionNotFound")
-        elif action == "tree":
-            listing = [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in files]
-            self.reply(200, json.dumps(listing).encode())
-        else:
-            self.reply(200, files[file[0]])
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"", error=""):
-        self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": sha1(body).hexdigest()}
-        for name, value in (headers | {"X-Repo-Commit": COMMIT, "X-Error-Code": error}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-
 @pytest.fixture(autouse=True)
-def hub(monkeypatch, tmp_path):
-    """A Hub on loopback, and an empty cache."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        yield
-        server.shutdown()
+def repositories(hub):
+    hub.update({name: {"config.json": b"{}"} | files for name, files in REPOSITORIES.items()})
 
 
 def write(folder, files):

@@ -4,28 +4,6 @@ from conformative import UserError
 from conformative.options import OptionError
 from conformative_server.pair import compatibility
 from conformative_server.pair.config import PairConfig
-from conformative_server.pair.families import default_base
-
-
-@pytest.mark.parametrize(
-    ("instruct", "base"),
-    [
-        ("google/gemma-2-9b-it", "google/gemma-2-9b"),
-        ("meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-3.1-8B"),
-        ("mistralai/Mistral-7B-Instruct-v0.3", "mistralai/Mistral-7B-v0.3"),
-        ("allenai/OLMo-7B-0724-Instruct-hf", "allenai/OLMo-7B-0724-hf"),
-        ("allenai/OLMo-2-1124-7B-DPO", "allenai/OLMo-2-1124-7B"),
-        ("Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2.5-7B"),
-        ("Qwen/Qwen3-8B", "Qwen/Qwen3-8B-Base"),
-    ],
-)
-def test_a_known_family_names_its_base(instruct, base):
-    assert default_base(instruct) == base
-
-
-def test_an_unknown_family_asks_for_a_base(tmp_path):
-    with pytest.raises(UserError, match="--base"):
-        default_base(str(tmp_path))
 
 
 @pytest.mark.parametrize(
