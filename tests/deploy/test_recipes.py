@@ -11,7 +11,8 @@ from dotenv import dotenv_values
 
 from conformative_eval.study.loading import load_study
 from conformative_server.pair.families import default_base
-from conformative_server.pair.sizing import GIB, Layout, Shape
+from conformative_server.pair.shape import Shape
+from conformative_server.pair.sizing import GIB, Layout
 from tests.deploy.files import ROOT, compose, instructions
 from tests.server.commands.shapes import CONFIGS, write_config
 

@@ -13,7 +13,8 @@ from conformative_server import environment
 from conformative_server.pair.checkpoint import Checkpoint
 from conformative_server.pair.compatibility import check_pair, check_vllm_version
 from conformative_server.pair.config import PairConfig
-from conformative_server.pair.sizing import GIB, WORKING_BYTES, Shape, choose
+from conformative_server.pair.shape import Shape
+from conformative_server.pair.sizing import GIB, WORKING_BYTES, choose, read_shape
 
 MIN_CONTEXT = 1024
 MIN_SHARED_BYTES = GIB  # Docker's default of 64 MiB is too little for several GPUs.
@@ -40,8 +41,7 @@ def diagnose(instruct: str, pair: PairConfig, revision: str | None = None) -> It
 
     def read(checkpoint: Checkpoint) -> str:
         checkpoint.find()
-        quantization = pair.base_quantization if checkpoint.role == "base" else None
-        models.append(Shape.read(checkpoint.name, checkpoint.revision, quantization))
+        models.append(read_shape(checkpoint, pair))
         return check_weights(checkpoint, models[-1].weight_bytes())
 
     checkpoints = pair.checkpoints(instruct, revision)
@@ -94,7 +94,8 @@ def check_memory(models: list[Shape]) -> str:
     remedy = "Stop other jobs, or use a smaller --base or --base-quantization."
     if os.environ.get(environment.DEVICE_VARIABLE) == "cpu" or not cuda.device_count():
         free = psutil.virtual_memory().available
-        if free < weight_bytes + WORKING_BYTES:
+        cache_bytes = sum(model.request_bytes(MIN_CONTEXT) for model in models)
+        if free < weight_bytes + cache_bytes + WORKING_BYTES:
             raise UserError(f"{weights}, and only {free / GIB:.1f} GiB is free. {remedy}")
         return f"{weights} of {free / GIB:.1f} GiB free"
 
@@ -106,9 +107,9 @@ def check_memory(models: list[Shape]) -> str:
     if count > 1 and shutil.disk_usage("/dev/shm").total < MIN_SHARED_BYTES:
         raise Caution("/dev/shm is too small for several GPUs. In Docker, add --shm-size=16g.")
     notes = [f"{weights} of {room}"]
-    if layout.flags:
-        notes.append(f"serve with {' '.join(layout.flags)}")
-    if (tokens := layout.cache_tokens(models, free)) < min(model.max_context for model in models):
+    if flags := layout.flags(models):
+        notes.append(f"serve with {' '.join(flags)}")
+    if (tokens := layout.longest_context(models, free)) < min(m.max_context for m in models):
         notes.append(f"the context will be cut to about {round(tokens, -3):,} tokens to fit")
     return "; ".join(notes)
 

@@ -10,6 +10,7 @@ def add_base_flags(parser: argparse._ActionsContainer) -> None:
     add("--base", help="a name, a folder or none (default: the model that INSTRUCT was tuned from)")
     add("--base-revision", metavar="REVISION", help="a branch, tag or commit of the base")
     add("--base-quantization", metavar="METHOD", help="quantise the base as it loads, such as fp8")
+    add("--expose-base", action="store_true", default=None, help="serve NAME:base and base_prompt")
 
 
 def pair_parser(command: str, description: str | None) -> argparse.ArgumentParser:

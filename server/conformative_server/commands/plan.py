@@ -7,7 +7,8 @@ from conformative import UserError
 from conformative_server.commands.flags import pair_parser
 from conformative_server.commands.tables import markdown
 from conformative_server.pair.families import read_pair
-from conformative_server.pair.sizing import GIB, Shape, choose, layouts
+from conformative_server.pair.shape import Shape
+from conformative_server.pair.sizing import GIB, choose, layouts, read_shape
 
 MAX_GPUS = 1024
 MAX_GPU_GIB = 1024
@@ -16,10 +17,7 @@ MAX_GPU_GIB = 1024
 def main(argv: list[str]) -> int:
     args = parse(argv)
     pair = read_pair(args.instruct, vars(args))
-    instruct = Shape.read(args.instruct, args.revision)
-    models = [instruct]
-    if pair.has_base:
-        models.append(Shape.read(pair.base, pair.base_revision, pair.base_quantization))
+    models = [read_shape(model, pair) for model in pair.checkpoints(args.instruct, args.revision)]
     shortest = min(models, key=lambda model: model.max_context)
     context = args.context or min(4096, shortest.max_context)
     if context > shortest.max_context:
@@ -28,19 +26,21 @@ def main(argv: list[str]) -> int:
         )
     gpu_bytes = args.gpu_memory * GIB
 
-    print(markdown([_model_row(model) for model in models]))
+    print(markdown([_model_row(model, context) for model in models]))
     print(f"\nEstimates for {args.gpus} x {args.gpu_memory:g} GiB, {context:,} tokens a request:\n")
     rows = [
         {
             "Serving": serving,
-            "Layout": " ".join(layout.flags) or "one GPU",
+            "Layout": " ".join(layout.flags(served)) or "one GPU",
             "Weights/GPU, GiB": f"{layout.weight_bytes(served) / GIB:.1f}",
-            "KV cache, tokens": f"{layout.data * layout.cache_tokens(served, gpu_bytes):,}",
+            "Longest context": f"{layout.longest_context(served, gpu_bytes):,}",
             "Requests at once": f"{layout.requests(served, gpu_bytes, context):,}",
         }
-        for serving, served in [*[("pair", models)] * pair.has_base, ("instruct alone", [instruct])]
+        for serving, served in [*[("pair", models)] * pair.has_base, ("instruct alone", models[:1])]
         for layout in layouts(served, args.gpus)
     ]
+    if not rows:
+        raise UserError(f"These models cannot be split over {args.gpus} GPUs. Try fewer.")
     print(markdown(rows))
 
     if (best := choose(models, args.gpus, gpu_bytes, context)) is None:
@@ -51,17 +51,20 @@ def main(argv: list[str]) -> int:
     command = ["conformative", "serve", args.instruct, "--base", pair.base]
     for name in "revision", "base_revision", "base_quantization":
         command += [f"--{name.replace('_', '-')}", value] if (value := getattr(args, name)) else []
-    print(f"\n{shlex.join(command)}", *best.flags, "--max-model-len", context)
+    command += ["--expose-base"] * pair.expose_base
+    print(f"\n{shlex.join(command)}", *best.flags(models), "--max-model-len", context)
     return 0
 
 
-def _model_row(model: Shape) -> dict[str, str]:
+def _model_row(model: Shape, context: int) -> dict[str, str]:
     return {
         "Model": model.name,
+        "Weights, billions": f"{model.num_weights / 1e9:.1f}",
+        "Active": f"{model.active_weights / 1e9:.1f}",
         "Bits": str(model.layer_bits),
-        "Weights, GiB": f"{model.weight_bytes() / GIB:.1f}",
-        "KV/token, KiB": f"{model.token_bytes() / 1024:g}",
-        "Longest context": f"{model.max_context:,}",
+        "GiB": f"{model.weight_bytes() / GIB:.1f}",
+        "Cache/request, MiB": f"{model.request_bytes(context) / 2**20:,.0f}",
+        "Context": f"{model.max_context:,}",
     }
 
 

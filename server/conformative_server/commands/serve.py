@@ -12,12 +12,14 @@ from conformative import UserError
 from conformative.options import Options
 from conformative.validation import describe
 from conformative_server import environment
+from conformative_server.commands import failures, spelling
 from conformative_server.commands.flags import add_base_flags
 from conformative_server.pair.compatibility import check_checkpoints
 from conformative_server.pair.config import DEFAULT_INSTRUCT, PairConfig
 from conformative_server.pair.families import read_pair
 
-USAGE = "conformative serve [INSTRUCT] [options] [flags of vllm serve]"
+PROGRAM = "conformative serve"
+USAGE = f"{PROGRAM} [INSTRUCT] [options] [flags of vllm serve]"
 MAX_PORT = 65535
 VLLM_DEFAULTS = {
     "model": DEFAULT_INSTRUCT,
@@ -29,11 +31,14 @@ VLLM_DEFAULTS = {
 
 
 def main(argv: list[str]) -> int:
-    if {"-h", "--help"} & set(argv):  # Answered without importing vLLM, which takes seconds.
-        description = f"Serve INSTRUCT (default: {DEFAULT_INSTRUCT}) mixed with its base model."
-        epilog = "--help=all lists vLLM's flags too. Set an API key in VLLM_API_KEY."
-        add_flags(argparse.ArgumentParser(None, USAGE, description, epilog)).print_help()
+    # Help and mistyped flags are answered without importing vLLM, which takes seconds.
+    description = f"Serve INSTRUCT (default: {DEFAULT_INSTRUCT}) mixed with its base model."
+    epilog = "--help=all lists vLLM's flags too. Set an API key in VLLM_API_KEY."
+    ours = add_flags(argparse.ArgumentParser(PROGRAM, USAGE, description, epilog))
+    if {"-h", "--help"} & set(argv):
+        ours.print_help()
         return 0
+    spelling.check(ours, argv)
 
     device = environment.prepare()
     # The Rust front end has no options. Ruling it out also saves reading both configurations twice.
@@ -52,11 +57,6 @@ def main(argv: list[str]) -> int:
         if error.errno == errno.EADDRINUSE:  # Another server took it while this one started.
             raise address_error(args, error) from None
         raise
-    except RuntimeError as error:
-        # Guarded by test_a_context_beyond_memory_is_refused_with_the_length_that_fits.
-        if str(error).startswith("Engine core initialization failed"):
-            raise UserError("The engine did not start. Its last message is above.") from None
-        raise
 
 
 def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -70,7 +70,6 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     implies = """a model name that implies options, such as wild='{"gamma": 0.3}'; repeatable"""
     add("--alias", type=alias, action="append", default=[], metavar="NAME=JSON", help=implies)
     add("--min-gamma", type=float, metavar="GAMMA", help="refuse requests below this gamma")
-    add("--expose-base", action="store_true", default=None, help="serve NAME:base and base_prompt")
     add("--allow-no-key", action="store_true", help="listen beyond loopback without an API key")
     return parser
 
@@ -92,9 +91,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    parser = FlexibleArgumentParser(prog="conformative serve", usage=USAGE)
+    parser = FlexibleArgumentParser(prog=PROGRAM, usage=USAGE)
     add_flags(parser)
     make_arg_parser(parser)
+    spelling.remember(parser)
     parser.set_defaults(**VLLM_DEFAULTS)
     args = parser.parse_args(argv)
     args.model = args.model_tag or args.model
@@ -159,7 +159,8 @@ def run(args: argparse.Namespace) -> int:
     configure_logging_from_args(args)
     command = ServeSubcommand()
     command.validate(args)
-    command.cmd(args)
+    with failures.explained(current_platform.is_cpu()):
+        command.cmd(args)
     if engine_died.is_set():
         raise UserError("The engine died. Its last messages are above.")
     return 0

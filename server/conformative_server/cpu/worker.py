@@ -17,6 +17,7 @@ from vllm.v1.worker.cpu.model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
+from conformative import UserError
 from conformative_server.cpu import layers
 from conformative_server.cpu.tape import Player
 
@@ -73,12 +74,18 @@ class CpuWorker(CPUWorker):
         """Size the KV cache for the job: vLLM would take most of the machine's memory."""
         if not self.eager:
             self.model_runner.profile_run()
-        if self.cache_config.kv_cache_memory_bytes is not None:
-            return self.cache_config.kv_cache_memory_bytes
+        free = psutil.virtual_memory().available / self.num_local_ranks
+        if (asked := self.cache_config.kv_cache_memory_bytes) is not None:
+            if asked > free:  # The system would kill this process, which leaves no message.
+                raise UserError(
+                    f"--kv-cache-memory-bytes asks for {asked / 2**30:.1f} GiB, but the weights "
+                    f"leave only {free / 2**30:.1f} GiB of this machine's memory free."
+                )
+            return asked
         specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
         token_bytes = sum(spec.page_size_bytes / spec.block_size for spec in specs)
         wanted = token_bytes * max(CACHE_TOKENS, 2 * self.model_config.max_model_len)
-        return int(min(wanted, psutil.virtual_memory().available / 2 / self.num_local_ranks))
+        return int(min(wanted, free / 2))
 
 
 def _replay(model: Any) -> None:

@@ -1,98 +1,33 @@
-"""How much of each GPU a pair needs, estimated from the models' configurations alone."""
+"""How a pair fits a number of GPUs, estimated from the models' shapes."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import Self
+from math import prod
 
-from conformative import UserError
+from conformative_server.pair.checkpoint import Checkpoint
+from conformative_server.pair.config import PairConfig
+from conformative_server.pair.shape import VALUE_BYTES, Place, Shape
 
 GIB = 1 << 30
-VALUE_BYTES = 2  # of a weight, key or value in bfloat16
 USABLE_SHARE = 0.92  # of a GPU's memory; the lower of vLLM's two defaults
 WORKING_BYTES = 2 * GIB  # for the CUDA context, graphs and activations
 CHUNK_SCORES = 1 << 24  # rows times token ids that the sampler works on at once
 CHUNK_BYTES = 37 * CHUNK_SCORES  # the scores in float32, and typical sampling's work on them
 COUNT_BYTES = 4  # vLLM counts each request's uses of each token id, for the penalties
+# vLLM's batches on cards of at least this many GiB (the A100 apart): requests, and tokens.
+BATCH_SIZES = {160: (1024, 16384), 70: (1024, 8192), 0: (256, 2048)}
 
 
-@dataclass(frozen=True)
-class Shape:
-    name: str
-    num_layers: int
-    layer_weights: int  # in each layer
-    layer_bits: int  # for each of them
-    embedding_weights: int
-    tied: bool  # the output layer shares the embedding's weights
-    vocab_size: int
-    mlp_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    max_context: int
-
-    @classmethod
-    def read(cls, name: str, revision: str | None = None, quantization: str | None = None) -> Self:
-        """Build the model without weights and count. Raises `UserError`."""
-        import torch
-        from transformers import AutoConfig, AutoModelForCausalLM
-
-        try:
-            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-            with torch.device("meta"):
-                model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-            stored = getattr(config, "quantization_config", None) or {}
-            method = quantization or stored.get("quant_method", "")
-            heads, embedding = config.num_attention_heads, model.get_input_embeddings().weight
-            tied = model.get_output_embeddings().weight is embedding
-            in_layers = model.num_parameters() - embedding.numel() * (1 if tied else 2)
-            return cls(
-                name=name,
-                num_layers=config.num_hidden_layers,
-                layer_weights=in_layers // config.num_hidden_layers,
-                layer_bits=stored.get("bits") or (8 if "8" in method else 16),
-                embedding_weights=embedding.numel(),
-                tied=tied,
-                vocab_size=config.vocab_size,
-                mlp_size=getattr(config, "intermediate_size", config.hidden_size),
-                num_heads=heads,
-                num_kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-                head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
-                max_context=config.max_position_embeddings,
-            )
-        except Exception as error:  # A bad configuration raises errors of many libraries.
-            cause = " ".join(str(error).split())[:300]
-            raise UserError(
-                f"Cannot read {name}: {cause}\nCheck its name or folder. If it is gated, accept "
-                "its licence on huggingface.co and set HF_TOKEN."
-            ) from None
-
-    @property
-    def active_weights(self) -> int:
-        """The weights that each new token is multiplied by."""
-        return self.num_layers * self.layer_weights + self.embedding_weights
-
-    def splits(self, tensor: int) -> bool:
-        """Whether vLLM can spread each layer over `tensor` GPUs. It copies KV heads if need be."""
-        kv_fit = self.num_kv_heads % tensor == 0 or tensor % self.num_kv_heads == 0
-        return kv_fit and self.num_heads % tensor == 0 and self.mlp_size % tensor == 0
-
-    def weight_bytes(self, tensor: int = 1, pipeline: int = 1, stage: int = 0) -> int:
-        """On each GPU of a pipeline stage."""
-        ends = (stage == 0) + (stage == pipeline - 1)
-        embeddings = self.embedding_weights * (min(ends, 1) if self.tied else ends)
-        layers = self._stage_layers(pipeline, stage) * self.layer_weights
-        return (layers * self.layer_bits // 8 + embeddings * VALUE_BYTES) // tensor
-
-    def token_bytes(self, tensor: int = 1, pipeline: int = 1, stage: int = 0) -> int:
-        """One token's keys and values, on each GPU of a pipeline stage."""
-        heads = max(1, self.num_kv_heads // tensor)
-        return self._stage_layers(pipeline, stage) * 2 * heads * self.head_size * VALUE_BYTES
-
-    def _stage_layers(self, pipeline: int, stage: int) -> int:
-        """vLLM gives the layers left over to the stages just before the last."""
-        each, left_over = divmod(self.num_layers, pipeline)
-        return each + (pipeline - 1 - left_over <= stage < pipeline - 1)
+def read_shape(checkpoint: Checkpoint, pair: PairConfig) -> Shape:
+    """The shape of one of the pair's models, as the pair's settings change it."""
+    quantization = pair.base_quantization if checkpoint.role == "base" else None
+    shape = Shape.read(checkpoint.name, checkpoint.revision, quantization)
+    if not pair.expose_base:
+        return shape
+    # Each tower may then read its own prompt, so no layer can free what has left its window.
+    return replace(shape, caches=tuple(replace(cache, window=None) for cache in shape.caches))
 
 
 @dataclass(frozen=True)
@@ -101,51 +36,50 @@ class Layout:
     tensor: int
     pipeline: int
 
+    def flags(self, models: Sequence[Shape]) -> list[str]:
+        flags = [f"--{kind}-parallel-size {size}" for kind, size in vars(self).items() if size > 1]
+        shares_experts = self.data * self.tensor > 1 and any(m.num_experts for m in models)
+        return flags + ["--enable-expert-parallel"] * shares_experts
+
     @property
-    def flags(self) -> list[str]:
-        return [f"--{kind}-parallel-size {size}" for kind, size in vars(self).items() if size > 1]
+    def stages(self) -> list[Place]:
+        return [Place(self.tensor, self.pipeline, at, self.data) for at in range(self.pipeline)]
 
     def weight_bytes(self, models: Sequence[Shape]) -> int:
         """On the fullest GPU."""
-        return max(weights for weights, _ in self._stages(models))
-
-    def cache_tokens(self, models: Sequence[Shape], gpu_bytes: float) -> int:
-        """The size of each replica's KV cache: 0 if the weights leave no room."""
-        room = USABLE_SHARE * gpu_bytes - WORKING_BYTES - sampler_bytes(models, gpu_bytes)
-        return max(0, int(min((room - weights) / token for weights, token in self._stages(models))))
+        return max(sum(model.weight_bytes(at) for model in models) for at in self.stages)
 
     def requests(self, models: Sequence[Shape], gpu_bytes: float, context: int) -> int:
         """How many requests of `context` tokens fit at once, over all replicas."""
-        return self.data * (self.cache_tokens(models, gpu_bytes) // context)
+        num_rows, num_tokens = next(v for gib, v in BATCH_SIZES.items() if gpu_bytes >= gib * GIB)
+        logits = sum(model.vocab_size for model in models) * VALUE_BYTES
+        sampler = num_rows * (logits + models[0].vocab_size * COUNT_BYTES) + CHUNK_BYTES
+        in_flight = num_tokens * (self.pipeline + 1)  # One more batch waits behind the stages.
 
-    def _stages(self, models: Sequence[Shape]) -> list[tuple[int, int]]:
-        places = [(self.tensor, self.pipeline, stage) for stage in range(self.pipeline)]
-        return [
-            (sum(m.weight_bytes(*at) for m in models), sum(m.token_bytes(*at) for m in models))
-            for at in places
-        ]
+        def fitting(at: Place) -> int:
+            weights = sum(model.weight_bytes(at) for model in models)
+            room = USABLE_SHARE * gpu_bytes - WORKING_BYTES - sampler - weights
+            first = sum(model.request_bytes(context, at, in_flight) for model in models)
+            later = sum(model.request_bytes(context, at) for model in models)
+            return max(0, 1 + int((room - first) // max(later, 1)))
 
+        return self.data * min(map(fitting, self.stages))
 
-def sampler_bytes(models: Sequence[Shape], gpu_bytes: float) -> int:
-    """For a full batch, which vLLM makes larger on large cards other than the A100."""
-    num_rows = 1024 if gpu_bytes >= 70 * GIB else 256
-    logits = sum(model.vocab_size for model in models) * VALUE_BYTES
-    return num_rows * (logits + models[0].vocab_size * COUNT_BYTES) + CHUNK_BYTES
+    def longest_context(self, models: Sequence[Shape], gpu_bytes: float) -> int:
+        """The most tokens that the models can read and the cache can hold for one request."""
+        contexts = range(1, min(model.max_context for model in models) + 1)
+        return bisect_left(contexts, True, key=lambda n: not self.requests(models, gpu_bytes, n))
 
 
 def layouts(models: Sequence[Shape], num_gpus: int) -> list[Layout]:
     """Every way to use all the GPUs, from the least waiting between them to the most."""
     sizes = [size for size in range(num_gpus, 0, -1) if num_gpus % size == 0]
-    return [
-        Layout(data, tensor, pipeline)
-        for data, tensor, pipeline in product(sizes, repeat=3)
-        if data * tensor * pipeline == num_gpus
-        and all(model.splits(tensor) and pipeline <= model.num_layers for model in models)
-    ]
+    ways = (Layout(*way) for way in product(sizes, repeat=3) if prod(way) == num_gpus)
+    return [way for way in ways if all(model.splits(way.stages[0]) for model in models)]
 
 
 def choose(models: Sequence[Shape], num_gpus: int, gpu_bytes: float, context: int) -> Layout | None:
     """The first layout that holds half as many requests as the roomiest. None if none holds one."""
     held = {way: way.requests(models, gpu_bytes, context) for way in layouts(models, num_gpus)}
-    most = max(held.values())
+    most = max(held.values(), default=0)
     return next((way for way, count in held.items() if count and 2 * count >= most), None)

@@ -1,5 +1,6 @@
 """The command's flags and start-up checks, and vLLM's own commands with a pair."""
 
+import argparse
 import errno
 import json
 import os
@@ -16,7 +17,7 @@ import pytest
 
 from benchmarks.harness import SERVE, Server, free_port
 from conformative import UserError
-from conformative_server.commands import serve
+from conformative_server.commands import serve, spelling
 from conformative_server.pair.compatibility import check_pair
 from conformative_server.pair.config import PairConfig
 from tests.server.api.pair import ROUTES, STORY
@@ -89,6 +90,33 @@ def test_a_key_or_the_flag_allows_other_interfaces(configure, argv, env):
     assert configure("--host", "0.0.0.0", *argv, **env)[0].host == "0.0.0.0"
 
 
+def test_a_mistyped_flag_is_refused_without_importing_vllm(configure, tmp_path):
+    configure(VLLM_CACHE_ROOT=str(tmp_path))
+    command = [sys.executable, "-X", "importtime", *SERVE[1:], "--max-modle-len=9"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ)
+    assert done.returncode == 2
+    assert done.stderr.endswith("no flag --max-modle-len. Did you mean --max-model-len?\n")
+    assert not re.search(r"\| +(vllm|torch)$", done.stderr, re.MULTILINE)
+
+    ours = argparse.ArgumentParser()
+    with pytest.raises(SystemExit):
+        spelling.check(ours, ["--from-a-plugin"])
+    os.environ["VLLM_PLUGINS"] = "another"
+    spelling.check(ours, ["--from-a-plugin"])
+
+
+def test_every_spelling_that_vllm_takes_passes_the_quick_check(configure, tmp_path):
+    argv = ["--max_model_len", "64", "--tensor-parallel=2", "--hf-overrides.rope_theta", "5", "-O1"]
+    argv += ["--no-enable-prefix-caching", "--chat-template", "--- {{ messages }}", "--seed", "-1"]
+    args, _ = configure(*argv, VLLM_CACHE_ROOT=str(tmp_path))
+    assert (args.max_model_len, args.tensor_parallel_size) == (64, 2)
+    spelling.check(argparse.ArgumentParser(), argv)
+
+    (file,) = tmp_path.rglob("flags-*")
+    os.truncate(file, 100)
+    spelling.check(argparse.ArgumentParser(), argv)
+
+
 @pytest.fixture
 def refusal(monkeypatch):
     """The message with which the command gives up before it has started anything."""
@@ -149,15 +177,23 @@ def failed_start(instruct, base):
 def test_a_context_beyond_memory_is_refused_with_the_length_that_fits(tiny_folders):
     scarce = "--kv-cache-memory-bytes=200000"  # too little for 512 tokens
     done = start(*tiny_folders, scarce, "--max-model-len=512")
-    *_, cause, verdict = (line for line in done.stderr.splitlines() if line.strip())
+    verdict = done.stderr.splitlines()[-1]
     assert (done.returncode, verdict[:44]) == (1, "conformative serve: The engine did not start")
-    limit = int(re.findall(r"estimated maximum model length is (\d+)", cause)[0])
+    assert "KV cache is needed" in verdict
+    assert verdict.endswith("lower --max-model-len.")
+    limit = int(re.findall(r"estimated maximum model length is (\d+)", verdict)[0])
 
     with Server(tiny_folders[0], "--base", tiny_folders[1], scarce) as server:
         assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == limit
         for length, status in (limit - 1, 200), (limit, 400):
             body = {"prompt": [100] * length, "max_tokens": 1}
             assert server.http.post("/v1/completions", json=body).status_code == status
+
+
+@pytest.mark.extended
+def test_a_kv_cache_beyond_the_machines_memory_is_named(tiny_folders):
+    verdict = start(*tiny_folders, f"--kv-cache-memory-bytes={1 << 50}").stderr.splitlines()[-1]
+    assert "--kv-cache-memory-bytes asks for 1048576.0 GiB, but the weights leave only" in verdict
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])

@@ -19,7 +19,7 @@ from conformative_server.commands.bench.roofline import Roofline
 from conformative_server.commands.bench.streaming import stream
 from conformative_server.commands.bench.systems import Loop
 from conformative_server.commands.bench.workload import Cell, Job, Reply
-from conformative_server.pair.sizing import Shape
+from conformative_server.pair.shape import Shape
 from tests.server.commands.shapes import write_config
 
 JOB = Job([[1, 2], [1, 3]], [], new_tokens=3, gamma=0.5)

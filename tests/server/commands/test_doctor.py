@@ -1,17 +1,20 @@
 import os
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from conformative import UserError
 from conformative_server.commands import diagnosis
 from conformative_server.commands.doctor import main
 from conformative_server.pair.checkpoint import Checkpoint
-from conformative_server.pair.sizing import GIB, Shape
+from conformative_server.pair.shape import Shape
+from conformative_server.pair.sizing import GIB
 from tests.server.commands.shapes import write_config
-from tests.server.tiny import INSTRUCT, tiny_pair
+from tests.server.tiny import BASE, INSTRUCT, tiny_pair
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +41,19 @@ def test_a_sound_pair_passes_every_check(small_pair):
     topics = ["versions", "devices", "instruct", "base", "memory", "pair"]
     assert verdicts(result.stdout) == dict.fromkeys(topics, "ok"), result.stdout + result.stderr
     assert result.returncode == 0
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("offline", ["0", "1"])
+def test_a_folders_card_leads_to_a_base_on_the_hub(small_pair, tmp_path, offline):
+    snapshot_download(BASE, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    folder = shutil.copytree(small_pair[0], tmp_path / "mine")
+    (folder / "README.md").write_text(f"---\nbase_model: {INSTRUCT}\n---\n")
+    os.environ["HF_HUB_OFFLINE"] = offline
+    result = doctor(folder, base="")
+    assert f"The base is {BASE}: the card of {folder} names {INSTRUCT};" in result.stderr
+    assert f"{BASE} is on disk" in result.stdout
+    assert result.returncode == 0, result.stdout
 
 
 @pytest.mark.extended

@@ -16,7 +16,7 @@ from conformative_server.commands.bench.systems import Loop, Server, System
 from conformative_server.commands.bench.workload import CHAT_TURNS, LONG_PROMPT_TOKENS, Cell
 from conformative_server.pair.config import DEFAULT_INSTRUCT, PairConfig
 from conformative_server.pair.families import default_base
-from conformative_server.pair.sizing import Shape
+from conformative_server.pair.shape import Shape
 
 # In starting order: Transformers downloads the models, so the servers' times leave that out.
 SYSTEMS = ("transformers", "single", "pair")

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from conformative_server.commands.bench.workload import Job, shared_length
-from conformative_server.pair.sizing import GIB, VALUE_BYTES, Shape
+from conformative_server.pair.shape import VALUE_BYTES, Shape
+from conformative_server.pair.sizing import GIB
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Roofline:
         """Every step takes as long as its matrix products or its reads, whichever is longer."""
         num_reqs, shared = len(job.prompts), shared_length(job.prompts)
         weights = sum(model.active_weights for model in models)
-        layer_weights = sum(model.num_layers * model.layer_weights for model in models)
+        layer_weights = weights - sum(model.embedding_weights for model in models)
         token_values = sum(model.token_bytes() for model in models) / VALUE_BYTES
 
         total_s, cached = 0.0, 0
