@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,15 +10,19 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from conformative_eval.metrics.diversity import vendi_ngram
+from conformative_eval.metrics.diversity import count_near_duplicates, ngram_kernel
+from conformative_eval.metrics.ngrams import word_ids
 from tests.server.api.pair import KEY
 
 pytestmark = [
     pytest.mark.extended,
     pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH"),
 ]
-PATIENCE = {"timeout": 600_000}
+expect.set_options(timeout=120_000)
+CHAT = "**/chat/completions"
+SIDES = "instruct", "mixed"
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> $(false) `false` \\ 🙂"
+PHONE = {"width": 360, "height": 700}
 
 
 @pytest.fixture(scope="module")
@@ -27,79 +32,199 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, server):
+def locked(browser, server):
+    """The page as it opens, asking for the key."""
     page = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
     page.set_default_timeout(120_000)
     urls, errors = [], []
     page.on("request", lambda request: urls.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
     page.goto(server.url)
-    expect(page.get_by_label("API key")).to_be_focused(**PATIENCE)
+    expect(page.get_by_label("API key")).to_be_focused()
     yield page
     page.close()
     assert not errors
     assert all(url.startswith(server.url) for url in urls)
 
 
-def finished(page, group):
-    status = page.locator(f"#{group} [role=status]")
-    expect(status).to_contain_text("Vendi", **PATIENCE)
-    return page.locator(f"#{group} li").all_text_contents(), float(status.inner_text().split()[1])
+@pytest.fixture
+def page(locked):
+    """Connected, and set to a small request."""
+    for label, value in {"API key": KEY, "Samples": "2", "Tokens": "2"}.items():
+        locked.get_by_label(label).fill(value)
+    expect(locked.locator("#copy-curl")).to_be_enabled()
+    return locked
 
 
-def test_both_groups_stream_by_keyboard_alone(page, tmp_path):
-    bodies = []
+def generate(page):
+    page.get_by_role("button", name="Generate").click()
+
+
+def states(page):
+    return page.locator(".scores [role=status]")
+
+
+def scored(page):
+    """How many samples differ on each side, once both have finished."""
+    expect(states(page)).to_contain_text(["differ"] * 2)
+    return [int(text.split()[0]) for text in states(page).all_text_contents()]
+
+
+def samples(page, side):
+    return page.locator(f"#{side} li p").all_text_contents()
+
+
+def events(*texts, end="data: [DONE]\n\n"):
+    choices = [{"index": i, "delta": {"content": text}} for i, text in enumerate(texts)]
+    return f"data: {json.dumps({'choices': choices})}\n\n{end}"
+
+
+def test_both_sides_stream_by_keyboard_alone(locked):
+    page, bodies = locked, []
     page.on("request", lambda r: r.method == "POST" and bodies.append(r.post_data_json))
     page.keyboard.type(KEY)
     sliders = "Tab", "Tab", "ArrowLeft", "ArrowLeft", "Tab", "End"
-    for key in *sliders, "Tab", "3", "Tab", "3", "0", "Enter":
+    for key in *sliders, "Tab", "3", "Tab", "1", "2", "Enter":
         page.keyboard.press(key)
-    for group in "instruct", "mixed":
-        texts, score = finished(page, group)
-        assert len(set(texts)) == 3
-        assert score == pytest.approx(vendi_ngram(texts), abs=0.05)
-    page.screenshot(path=tmp_path / "wide.png", full_page=True)
+    scored(page)
+    assert [len([*filter(None, samples(page, side))]) for side in SIDES] == [3, 3]
 
-    with page.expect_request("**/chat/completions"):
+    with page.expect_request(CHAT):
         page.get_by_role("slider", name="Gamma").press("ArrowLeft")
     assert [(body["gamma"], body["spread"]) for body in bodies] == [(1, 0), (0.4, 1), (0.35, 1)]
     assert {body["model"] for body in bodies} == {"pair"}  # so both are truncated alike
+    assert len({body["seed"] for body in bodies}) == 1
+
+
+def test_the_count_follows_the_samples_and_the_sliders(page):
+    page.evaluate("() => { crypto.getRandomValues = (seeds) => seeds }")
+    for label, value in {"Samples": "6", "Tokens": "12", "Temperature": "0.5"}.items():
+        page.get_by_label(label).fill(value)
+    page.get_by_label("Gamma").fill("0")
+    generate(page)
+    instruct, mixed = scored(page)
+    assert instruct < mixed
+    page.get_by_label("Gamma").fill("1")
+    assert scored(page) == [instruct, instruct]
+    assert samples(page, "mixed") == samples(page, "instruct")
+
+
+def test_a_stop_while_connecting_holds(locked):
+    page, waiting = locked, []
+    page.route("**/models", lambda route: waiting.append(route))
+    page.get_by_label("API key").fill(KEY)
+    generate(page)
+    page.get_by_role("button", name="Stop").click()
+    for route in waiting:
+        route.continue_()
+    expect(states(page)).to_have_text(["Stopped"] * 2)
+    expect(page.locator("li")).to_have_count(0)
+
+
+def test_stop_frees_the_server_and_a_slider_then_fills_both_sides(page, server):
+    page.get_by_label("Tokens").fill("400")
+    generate(page)
+    expect(page.locator("#mixed")).not_to_be_empty()
     page.keyboard.press("Escape")
-    expect(page.locator("#mixed [role=status]")).to_have_text("Stopped")
+    expect(states(page)).to_have_text(["Stopped"] * 2)
+    assert server.becomes_idle()
+    page.route(CHAT, lambda route: route.fulfill(body=events("One", "Two")))
+    page.get_by_label("Gamma").fill("0.3")
+    assert scored(page) == [2, 2]
 
-    page.set_viewport_size({"width": 380, "height": 800})
-    page.emulate_media(color_scheme="dark")
-    page.screenshot(path=tmp_path / "narrow.png", full_page=True)
-    assert page.evaluate("document.documentElement.scrollWidth") == 380
+
+@pytest.mark.parametrize(
+    ("label", "bad", "good", "message"),
+    [
+        ("Temperature", "0", "1", "Enter a number from 0.01 to 2."),
+        ("Tokens", "9999", "2", "Enter a whole number from 1 to 512."),
+        ("Samples", "", "2", "Enter a whole number from 2 to 16."),
+        ("Prompt", "", "Hi", "Enter a prompt."),
+    ],
+)
+def test_a_bad_value_is_explained_by_its_field_until_it_is_right(page, label, bad, good, message):
+    field = page.get_by_label(label)
+    field.fill(bad)
+    generate(page)
+    expect(field).to_be_focused()
+    expect(field).to_have_accessible_description(message)
+    expect(states(page)).to_have_text(["No samples yet"] * 2)
+    expect(page.locator("#copy-python")).to_be_disabled()
+    field.fill(good)
+    expect(field).to_have_accessible_description("")
+    expect(page.locator("#copy-python")).to_be_enabled()
 
 
-def test_refusals_are_shown(page):
-    page.keyboard.type("wrong\n")
-    expect(page.get_by_role("alert")).to_contain_text("refused this key", **PATIENCE)
-    page.get_by_label("API key").fill(KEY)
-    page.get_by_label("Tokens").fill("9999")
+def test_the_servers_refusal_stands_by_the_field(page):
+    prompt = page.get_by_label("Prompt")
+    prompt.fill("word " * 600)
+    generate(page)
+    expect(states(page)).to_have_text(["Refused"] * 2)
+    expect(prompt).to_have_accessible_description(re.compile(r"512 tokens.*prompt\.$"))
+    prompt.fill("Hi")
+    expect(prompt).to_have_accessible_description("")
+
+
+def test_a_wrong_key_is_named_and_leaves_nothing_to_copy(locked):
+    key = locked.get_by_label("API key")
+    expect(key).to_have_accessible_description("Enter the server's API key.")
+    locked.keyboard.type("wrong\n")
+    expect(key).to_have_accessible_description("The server refused this key.")
+    expect(locked.locator("#copy-curl")).to_be_disabled()
+    key.fill(KEY)
+    key.blur()
+    expect(locked.locator("#curl")).to_contain_text('"model":"pair"')
+    expect(key).to_have_accessible_description("")
+
+
+BUSY = {"error": {"message": "The queue is full. Retry soon.", "code": 429}}
+NAN = f"data: {json.dumps({'error': {'message': 'scores are NaN', 'code': 500}})}\n\n"
+
+
+@pytest.mark.parametrize(
+    ("fault", "state", "message", "kept"),
+    [
+        (lambda route: route.fulfill(status=429, json=BUSY), "Server busy", "queue is full", []),
+        (lambda route: route.fulfill(body=events("A", end="")), "Cut off", "broke", ["A", ""]),
+        (lambda route: route.fulfill(body=events("A", end=NAN)), "Failed", "NaN", ["A", ""]),
+        (lambda route: route.abort(), "No connection", "does not answer", []),
+    ],
+)
+def test_a_fault_has_its_own_state_until_the_next_try(page, fault, state, message, kept):
+    page.route(CHAT, fault)
+    generate(page)
+    expect(states(page)).to_have_text([state] * 2)
+    expect(page.locator("#error")).to_contain_text(message)
+    assert samples(page, "mixed") == kept
+    page.unroute(CHAT)
     page.keyboard.press("Control+Enter")
-    expect(page.get_by_role("alert")).to_contain_text("9999", **PATIENCE)
+    scored(page)
+    expect(page.locator("#error")).to_be_empty()
 
 
-def test_model_text_stays_text(page):
-    chunk = json.dumps({"choices": [{"index": 0, "delta": {"content": MARKUP}}]})
-    stream = f"data: {chunk}\n\ndata: [DONE]\n\n"
-    page.route("**/chat/completions", lambda route: route.fulfill(body=stream))
-    page.keyboard.type(f"{KEY}\n")
-    assert finished(page, "mixed")[0][0] == MARKUP
+def test_shared_phrases_are_marked_as_text_and_fit_a_phone(page):
+    texts = [MARKUP, f"See {MARKUP}", "x" * 200, " "]
+    page.set_viewport_size(PHONE)
+    page.route(CHAT, lambda route: route.fulfill(body=events(*texts)))
+    page.get_by_label("Samples").fill("4")
+    generate(page)
+    assert scored(page) == [2, 2]
+    assert samples(page, "mixed") == texts
+    expect(page.locator("#mixed mark")).to_contain_text(["img src=x onerror"] * 2)
+    expect(page.locator("#mixed small")).to_have_text(["like 1", "empty"])
     assert page.locator("img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    page.locator("#meaning").scroll_into_view_if_needed()
+    for state in states(page).all():
+        expect(state).to_be_in_viewport()
 
 
-@pytest.mark.parametrize(("language", "runner"), [("curl", "sh"), ("Python", sys.executable)])
+@pytest.mark.parametrize(("language", "runner"), [("curl", "sh"), ("python", sys.executable)])
 def test_the_copied_request_runs(page, language, runner):
-    page.get_by_label("API key").fill(KEY)
     page.get_by_label("Prompt").fill(f"It's\n{MARKUP}")
-    page.get_by_label("Tokens").fill("1")
-    page.keyboard.press("Enter")
-    finished(page, "mixed")
-    page.get_by_role("button", name=f"Copy as {language}").press("Enter")
-    expect(page.locator("#copied")).to_have_text("Copied.")
+    button = page.locator(f"#copy-{language}")
+    button.press("Enter")
+    expect(button).to_have_text("Copied")
     code = page.evaluate("navigator.clipboard.readText()")
     assert KEY not in code
     env = os.environ | {"VLLM_API_KEY": KEY}
@@ -109,14 +234,21 @@ def test_the_copied_request_runs(page, language, runner):
         assert json.loads(done.stdout)["conformative"]["gamma"] == 0.5
 
 
-@pytest.mark.parametrize(
-    "texts",
-    [
-        ["The keeper slept."] * 3,
-        ["", "Yes", "Yes", "No"],
-        ["The keeper didn't sleep, so he rowed.", "The keeper's dog didn't sleep.", "He rowed."],
-    ],
-)
-def test_the_vendi_score_is_the_evaluations(page, texts):
-    score = page.evaluate("async (texts) => (await import('./vendi.js')).vendi(texts)", texts)
-    assert score == pytest.approx(vendi_ngram(texts), abs=1e-6)
+def test_which_samples_are_alike(locked):
+    prompt = "Write about the keeper of the light."
+    opening = "{0} " * 40
+    cases = {
+        ("Once upon a time he rowed.", "No.", "She slept, once upon a time!"): [-1, -1, 0],
+        ("One of the dogs slept.", "One of the boats sank."): [-1, -1],
+        ("Blue", "blue.", "Red", "🙂", "🙂", "🙁"): [-1, 0, -1, -1, 3, -1],
+        ("The keeper of the light slept.", "The keeper of the light rowed out to sea."): [-1, -1],
+        ("The keeper of the light.",) * 2: [-1, 0],
+        ("从前有一个灯塔看守人住在海边", "从前有一个灯塔看守人喜欢猫", "今天下雨"): [-1, 0, -1],
+        tuple(f"{opening.format(word)}in the end he slept" for word in "ab"): [-1, -1],
+    }
+    script = "async (args) => (await import('./likeness.js')).compare(...args)"
+    for texts, expected in cases.items():
+        likes = [found["like"] for found in locked.evaluate(script, [[*texts], prompt])]
+        assert likes == expected, texts
+        near_duplicates = count_near_duplicates(ngram_kernel(word_ids(texts)))
+        assert sum(like >= 0 for like in likes) >= near_duplicates, texts

@@ -2,14 +2,31 @@
 
 const ROOT = new URL("../v1/", location.href); // relative, so that a proxy's prefix is kept
 
+// `state` names the failure in a word or two. The server's `status` and `param` may be missing.
+class ApiError extends Error {
+  constructor(state, message, { status, param } = {}) {
+    super(message);
+    Object.assign(this, { state, status, param });
+  }
+}
+
+function refusal(status, { message = `The server answered ${status}.`, param } = {}) {
+  if (status === 429) {
+    return new ApiError("Server busy", "The server's queue is full. Try again in a moment.");
+  }
+  const plain = message.replace(/^\w+: | \(parameter=.*\)$/g, ""); // These repeat `param`.
+  const sentence = plain.replace(/^./, (first) => first.toUpperCase());
+  return new ApiError(status < 500 ? "Refused" : "Failed", sentence, { status, param });
+}
+
 async function call(path, key, options = {}) {
   const headers = { "Content-Type": "application/json" };
   if (key) headers.Authorization = `Bearer ${key}`;
-  const response = await fetch(new URL(path, ROOT), { ...options, headers });
+  const response = await fetch(new URL(path, ROOT), { ...options, headers }).catch(() => {
+    throw new ApiError("No connection", "The server does not answer. Check that it is running.");
+  });
   if (response.ok) return response;
-  const body = await response.json().catch(() => ({}));
-  const message = body.error?.message ?? `The server answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  throw refusal(response.status, (await response.json().catch(() => ({}))).error);
 }
 
 export async function pairCard(key) {
@@ -22,14 +39,16 @@ export async function* chat(request, key, signal) {
   const response = await call("chat/completions", key, { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
-    const { done, value } = await reader.read();
-    if (done) throw new Error("The reply was cut short.");
+    const { done, value } = await reader.read().catch(() => ({ done: true }));
+    if (done || signal.aborted) {
+      throw new ApiError("Cut off", "The connection broke before the samples ended. Try again.");
+    }
     const lines = (rest + value).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw refusal(chunk.error.code, chunk.error);
       yield* chunk.choices;
     }
   }

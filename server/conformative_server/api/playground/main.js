@@ -1,119 +1,116 @@
-import { asCurl, asPython, chat, pairCard } from "./api.js";
-import { vendi } from "./vendi.js";
+import { asCurl, asPython, pairCard } from "./api.js";
+import { check, complain } from "./fields.js";
+import { OPENING_WORDS, PHRASE_WORDS } from "./likeness.js";
+import { Side } from "./side.js";
+
+const SLIDERS = ["gamma", "spread"];
+const FIELD_OF_PARAM = { input_text: "prompt", input_tokens: "prompt", messages: "prompt" };
+const CODE = { curl: asCurl, python: asPython };
+const COPIED_MS = 3000;
 
 const $ = (id) => document.getElementById(id);
 const key = () => $("key").value.trim();
-const running = new Map(); // a group's id -> its AbortController
-const SLIDERS = ["gamma", "spread"];
-let model;
-let compared; // the request that the instruct's group shows
+const [instruct, mixed] = [new Side("instruct"), new Side("mixed")];
+let model; // unknown until the server has answered
+let seed; // of the last Generate. Both sides share it, so that only the settings set them apart.
+let stopper = new AbortController();
 
 const request = () => ({
-  model: model ?? "",
+  model,
   messages: [{ role: "user", content: $("prompt").value }],
   n: $("n").valueAsNumber,
-  max_tokens: $("tokens").valueAsNumber,
+  max_tokens: $("max_tokens").valueAsNumber,
   temperature: $("temperature").valueAsNumber,
   gamma: $("gamma").valueAsNumber,
   spread: $("spread").valueAsNumber,
 });
-// Not NAME:instruct, which would also go without the server's default truncation.
-const unmixed = () => ({ ...request(), gamma: 1, spread: 0 });
 
 async function connect() {
   const card = await pairCard(key());
   const { instruct, base, settings } = card.conformative;
-  for (const id of SLIDERS) if (!model && !$(id).dataset.moved) $(id).value = settings[id];
+  const start = base ? settings : { ...settings, spread: 1 }; // or else the sides would be the same
+  for (const id of SLIDERS) if (!$(id).dataset.moved) $(id).value = start[id];
   model = card.id;
-  $("gamma").disabled = !base;
-  $("pair").textContent = base ? `${instruct}, alone and mixed with ${base}` : instruct;
-  showRequest();
+  if (!base) Object.assign($("gamma"), { value: 1, disabled: true });
+  $("max_tokens").max = card.max_model_len;
+  $("pair").textContent = base ? `${instruct}, alone and mixed with its base ${base}` : instruct;
+  refresh();
 }
 
-function showRequest() {
-  const needsKey = !$("key-field").hidden;
+// Brings all that depends on the form up to date, and returns the first wrong field.
+function refresh() {
+  const wrong = check($("form"));
+  const missing = wrong ? "Correct the marked field first." : !model && "Not connected yet.";
   for (const id of SLIDERS) $(`${id}-value`).textContent = $(id).valueAsNumber.toFixed(2);
-  $("curl").textContent = asCurl(request(), needsKey);
-  $("python").textContent = asPython(request(), needsKey);
-}
-
-function showError(error) {
-  if (error.name === "AbortError") return;
-  $("error").textContent = error.message;
-  if (error.status === 401) {
-    $("error").textContent = key() ? "The server refused this key." : "Enter the server's API key.";
-    $("key-field").hidden = false;
-    $("key").focus();
-    showRequest();
+  for (const [id, write] of Object.entries(CODE)) {
+    $(id).textContent = missing || write(request(), !$("key-field").hidden);
+    $(`copy-${id}`).disabled = Boolean(missing);
   }
-}
-
-// Model text only ever becomes text nodes.
-async function fill(id, body) {
-  running.get(id)?.abort();
-  const controller = new AbortController();
-  running.set(id, controller);
-  const status = $(id).querySelector("[role=status]");
-  const items = Array.from({ length: body.n }, () => document.createElement("li"));
-  $(id).querySelector("ol").replaceChildren(...items);
-  status.textContent = "Writing…";
-  try {
-    for await (const { index, delta } of chat(body, key(), controller.signal)) {
-      items[index].append(delta.content ?? "");
-    }
-    const score = vendi(items.map((item) => item.textContent));
-    status.textContent = `Vendi ${score.toFixed(2)} of ${body.n}`;
-  } catch (error) {
-    if (running.get(id) !== controller) return;
-    status.textContent = "Stopped";
-    showError(error);
-  }
-}
-
-function fillMixed() {
   $("error").textContent = "";
-  const settings = SLIDERS.map((id) => `${id} ${$(id).value}`);
-  $("mixed-title").textContent = ["Conformative", ...settings].join(", ");
-  fill("mixed", request());
+  return wrong;
 }
 
-const stop = () => running.forEach((controller) => controller.abort());
+function showError({ message, status, param }) {
+  const field = $("form").elements[FIELD_OF_PARAM[param] ?? param];
+  if (status === 401) {
+    $("key-field").hidden = false;
+    complain($("key"), key() ? "The server refused this key." : "Enter the server's API key.");
+    $("key").focus();
+  } else if (field) complain(field, message);
+  else $("error").textContent = message;
+}
+
+async function sample() {
+  const { signal } = stopper; // taken now, so that a Stop while connecting counts
+  if (!model && $("key").validity.valid) await connect();
+  const wrong = refresh();
+  if (wrong) return wrong.focus();
+  const body = { ...request(), seed };
+  // Not NAME:instruct, which would also go without the server's default truncation.
+  instruct.fill({ ...body, gamma: 1, spread: 0 }, key(), signal).catch(showError);
+  mixed.fill(body, key(), signal).catch(showError);
+}
+
+function stop() {
+  stopper.abort();
+  stopper = new AbortController();
+}
+
+async function copy(button, code) {
+  try {
+    await navigator.clipboard.writeText(code.textContent);
+    button.textContent = "Copied";
+  } catch {
+    // Browsers keep the clipboard from pages that came over plain HTTP from another machine.
+    getSelection().selectAllChildren(code);
+    button.textContent = "Selected: press Ctrl+C";
+  }
+  setTimeout(() => (button.textContent = "Copy"), COPIED_MS);
+}
 
 $("form").addEventListener("submit", (event) => {
   event.preventDefault();
-  connect().then(() => {
-    compared = JSON.stringify(unmixed());
-    fill("instruct", unmixed());
-    fillMixed();
-  }, showError);
+  [seed] = crypto.getRandomValues(new Uint32Array(1));
+  sample().catch(showError);
 });
+$("form").addEventListener("input", refresh);
+$("key").addEventListener("change", () => model ?? connect().catch(showError));
+$("stop").addEventListener("click", stop);
 for (const id of SLIDERS) {
   $(id).addEventListener("change", () => {
     $(id).dataset.moved = true;
-    if (compared === JSON.stringify(unmixed())) fillMixed();
-    else if (compared) $("form").requestSubmit();
+    if (seed !== undefined) sample().catch(showError);
   });
 }
-$("form").addEventListener("input", showRequest);
-$("stop").addEventListener("click", stop);
+for (const id of Object.keys(CODE)) {
+  $(`copy-${id}`).addEventListener("click", (event) => copy(event.currentTarget, $(id)));
+}
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape") stop();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("form").requestSubmit();
 });
 
-for (const button of document.querySelectorAll("[data-copy]")) {
-  button.addEventListener("click", async () => {
-    const code = $(button.dataset.copy);
-    getSelection().selectAllChildren(code);
-    try {
-      await navigator.clipboard.writeText(code.textContent);
-      $("copied").textContent = "Copied.";
-    } catch {
-      // Browsers keep the clipboard from pages that came over plain HTTP from another machine.
-      $("copied").textContent = "Selected. Press Ctrl+C to copy.";
-    }
-  });
-}
-
-showRequest();
+$("phrase-words").textContent = PHRASE_WORDS;
+$("opening-words").textContent = OPENING_WORDS;
+refresh();
 connect().catch(showError);
