@@ -177,6 +177,19 @@ def test_a_wrong_key_is_named_and_leaves_nothing_to_copy(locked):
     expect(key).to_have_accessible_description("")
 
 
+def test_with_no_base_the_page_starts_with_spread(locked):
+    def without_base(route):
+        cards = route.fetch().json()
+        cards["data"][0]["conformative"]["base"] = None
+        route.fulfill(json=cards)
+
+    locked.route("**/models", without_base)
+    locked.get_by_label("API key").fill(KEY)
+    locked.get_by_label("API key").blur()
+    expect(locked.locator("#curl")).to_contain_text('"gamma":1,"spread":1')
+    expect(locked.get_by_label("Gamma")).to_be_disabled()
+
+
 BUSY = {"error": {"message": "The queue is full. Retry soon.", "code": 429}}
 NAN = f"data: {json.dumps({'error': {'message': 'scores are NaN', 'code': 500}})}\n\n"
 
