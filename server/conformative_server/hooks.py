@@ -106,7 +106,7 @@ def install(*, worker: bool = False) -> None:
 def subclass(theirs: type, ours: type) -> type:
     """`theirs` with the methods of `ours`. Raises unless just those marked `@override` do so."""
     for name, method in getmembers(ours, isfunction):
-        is_ours = method.__module__.startswith(__package__)
+        is_ours = method.__module__.startswith(__package__) and not name.startswith("__")
         if is_ours and hasattr(method, "__override__") != hasattr(theirs, name):
             raise AttributeError(f"vLLM's {theirs.__name__} has gained or lost the method {name}")
     return type(theirs.__name__, (ours, theirs), {})

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import takewhile
 
 import torch
 from transformers import (
-    AutoModelForCausalLM,
+    AutoConfig,
     AutoTokenizer,
     MinPLogitsWarper,
     TopKLogitsWarper,
@@ -14,20 +15,24 @@ from transformers import (
     TypicalLogitsWarper,
 )
 
+from tests.server.tiny import auto_class
+
 EDGE = 1e-4  # Rounding may move the edge of a nucleus by this share of its mass.
 
 
 @cache
 def model(name):
-    return AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float64, attn_implementation="eager"
-    ).eval()
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    auto = auto_class(AutoConfig.from_pretrained(name))
+    return auto.from_pretrained(name, dtype=torch.float64, **plain).eval()
 
 
 @torch.no_grad()
 def logits(tower, prompt, reply):
     """[len(reply), vocab]: the logits that each token of the reply was drawn after."""
-    return tower(torch.tensor([[*prompt, *reply[:-1]]]), logits_to_keep=len(reply)).logits[0]
+    return tower(
+        torch.tensor([[*prompt, *reply[:-1]]]), logits_to_keep=len(reply), use_cache=False
+    ).logits[0]
 
 
 @dataclass
@@ -37,6 +42,7 @@ class Oracle:
     control_ids: tuple = tuple(range(17))  # SmolLM2's special tokens
     text_markers: tuple = ()
     spans: dict = field(default_factory=dict)  # opening id -> closing id
+    text_spans: dict = field(default_factory=dict)  # the same, for markers in ordinary tokens
     adapted: object = None  # stands in for the instruct model
 
     def __post_init__(self):
@@ -114,9 +120,12 @@ class Oracle:
 
     def gamma(self, prompt, past, options):
         controls = [t for t in (*prompt, *past) if t in self.control_ids]
-        if controls and controls[-1] in self.spans and not options.get("mix_reasoning"):
-            return 1
-        return options.get("gamma", 0.5)
+        inside = bool(controls) and controls[-1] in self.spans
+        for opener, closer in self.text_spans.items():
+            turn = takewhile(lambda t: t not in self.control_ids, reversed((*prompt, *past)))
+            text = self.tokenizer.decode([*turn][::-1])
+            inside |= text.rfind(opener) > text.rfind(closer)
+        return 1 if inside and not options.get("mix_reasoning") else options.get("gamma", 0.5)
 
     def mix(self, s, shift, options):
         kept = torch.arange(len(s)) >= len(self.base_tokenizer)

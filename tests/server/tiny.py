@@ -1,9 +1,15 @@
 """Tiny random pairs of real architectures."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE = "HuggingFaceTB/SmolLM2-135M"
@@ -22,10 +28,20 @@ SHAPE = {
 }
 
 
-def write_model(folder, family, tokenizer, *, seed, stop_id, **settings):
+def auto_class(config):
+    return AutoModelForImageTextToText if config.sub_configs else AutoModelForCausalLM
+
+
+def write_model(folder, family, tokenizer, *, seed, stop_id, wrapper=None, **settings):
+    """`wrapper` is the configuration of a multimodal model to put around it."""
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **SHAPE | {"eos_token_id": stop_id} | settings)
-    model = AutoModelForCausalLM.from_config(config)
+    if wrapper:
+        tied = config.tie_word_embeddings
+        config = AutoConfig.for_model(
+            **deepcopy(wrapper), text_config=config.to_dict(), tie_word_embeddings=tied
+        )
+    model = auto_class(config).from_config(config)
     for name, weight in model.named_parameters():
         if "norm" in name or "bias" in name:  # These start as constants, which would hide mistakes.
             weight.data += 0.2 * torch.randn_like(weight)
@@ -59,5 +75,11 @@ def tiny_pair(
         write_model(
             folder / "instruct", family, tuned, seed=1, stop_id=2, **both | (instruct or {})
         ),
-        write_model(folder / "base", family, plain, seed=2, stop_id=0, **both | (base or {})),
+        write_model(
+            folder / "base",
+            tokenizer=plain,
+            seed=2,
+            stop_id=0,
+            **{"family": family} | both | (base or {}),
+        ),
     )

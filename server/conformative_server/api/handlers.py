@@ -28,6 +28,7 @@ from conformative_server.pair.config import is_pair
 
 Create = Callable[[Any, Request | None], Awaitable[Any]]
 
+TEXT_ONLY = "A pair reads text only. Send no image, audio or video."
 CALLER_FIELDS = ("user", "safety_identifier", "cache_salt")
 CALLER_HEADERS = ("authorization", "x-api-key", "x-openwebui-user-id")
 # vLLM's requests accept any field, so after a renaming these would be set or tested in vain.
@@ -80,6 +81,10 @@ class Handler(BaseServing):
             raise VLLMValidationError(str(error), parameter=error.field) from None
         except limits.QUEUE_ERRORS as error:
             reply = self.create_error_response(error)
+        except ValueError as error:
+            if str(error).endswith("is not a multimodal model"):  # though its checkpoint may be
+                raise VLLMValidationError(TEXT_ONLY) from None
+            raise
 
         if isinstance(reply, ErrorResponse):
             return limits.as_too_many_requests(reply)

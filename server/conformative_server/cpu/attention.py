@@ -109,13 +109,13 @@ class PagedAttention(AttentionImpl[Any]):
             "ALiBi": alibi_slopes is not None,
             f"--kv-cache-dtype {kv_cache_dtype}": kv_cache_dtype != "auto",
             "encoder attention": attn_type != AttentionType.DECODER,
-            "KV sharing": kv_sharing_target_layer_name is not None,
         } | {name: value is not None for name, value in extras.items()}
         if features := [name for name, present in unsupported.items() if present]:
             raise UserError(f"The CPU platform does not support {', '.join(features)}.")
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, kv_cache_dtype
         self.group_size = num_heads // num_kv_heads
+        self.writes = kv_sharing_target_layer_name is None  # or reads an earlier layer's cache
         self.soft_cap = float(logits_soft_cap or 0)
         self.shape = num_kv_heads, self.group_size, head_size, sliding_window or NO_WINDOW
 
@@ -132,7 +132,8 @@ class PagedAttention(AttentionImpl[Any]):
     ) -> Tensor:
         if attn_metadata is None:  # vLLM is profiling
             return output.zero_()
-        query, key, value = self._packed(query), self._packed(key), self._packed(value)
+        query = self._packed(query)
+        key, value = (self._packed(key), self._packed(value)) if self.writes else (query, query)
         tensors = (
             LIKE[query.dtype],
             tuple(map(Tensor.data_ptr, (query, key, value, kv_cache, output))),
@@ -143,7 +144,8 @@ class PagedAttention(AttentionImpl[Any]):
         return output
 
     def _attend(self, step: Step, tensors: Any) -> None:
-        batch = step.slot_mapping, step.block_table, *step.layout(self.group_size, self.head_size)
+        slots = step.slot_mapping if self.writes else step.slot_mapping[:0]
+        batch = slots, step.block_table, *step.layout(self.group_size, self.head_size)
         write_and_attend(*tensors, self.shape, self.scale, self.soft_cap, *batch)
 
     def _attend_again(self, layer: Any, tensors: Any) -> None:

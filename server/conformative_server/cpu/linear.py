@@ -16,6 +16,8 @@ TYPICAL_BATCH = 32
 
 def prepack(layer: Any, remove_weight: bool) -> None:
     """Set `layer.cpu_linear`, which vLLM calls for each product."""
+    if layer.weight.ndim != 2 or layer.weight.is_meta:  # a convolution's, or not loaded
+        return
     layer.cpu_linear = pack(layer.weight.detach(), getattr(layer, "pack_as_int8", False))
     if remove_weight:
         layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)

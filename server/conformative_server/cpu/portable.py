@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import Platform
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -64,7 +65,8 @@ class PortableCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        pass
+        if vllm_config.model_config.is_hybrid:  # A block must hold a layer's recurrent state.
+            Platform.update_block_size_for_backend.__func__(cls, vllm_config)
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:

@@ -43,6 +43,10 @@ class CpuWorker(CPUWorker):
 
         self.eager = self.compilation_config.mode == CompilationMode.NONE
         layers.select(self.eager)
+        if self.model_config.is_moe or self.model_config.is_hybrid:
+            from conformative_server.cpu import references  # slow to import
+
+            references.install()
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )

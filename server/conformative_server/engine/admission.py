@@ -76,6 +76,8 @@ def _own_prompts(
     text: str, length: int, params: SamplingParams, towers: Towers, limit: int
 ) -> Prompts:
     """The base reads `text`, and the instruct a prompt of `length` tokens."""
+    if towers.instruct.is_hybrid:  # The tower that waits would take filler into its state.
+        raise OptionError("base_prompt", "does not work with models that have recurrent layers")
     ids = towers.encode_for_base(text, max_length=limit)
     if length + params.max_tokens == limit:  # The request takes whatever room there is.
         params.max_tokens = max(1, limit - max(length, len(ids)))

@@ -1,16 +1,20 @@
 """The defaults and checks that apply whenever vLLM is configured with a pair, by whatever route."""
 
 import os
+from copy import copy
+from dataclasses import replace
 
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
+from vllm.transformers_utils.config import iter_rope_parameters
 
 from conformative import UserError
 from conformative_server import hooks
-from conformative_server.engine.towers import Towers
+from conformative_server.engine.reasoning import markers_asked_for
+from conformative_server.engine.towers import Towers, unsuited
 from conformative_server.pair.checkpoint import LOAD_FORMATS
-from conformative_server.pair.config import PairConfig
+from conformative_server.pair.config import ARCHITECTURE, PairConfig
 
 
 class PairSetup(VerifyAndUpdateConfig):
@@ -20,6 +24,7 @@ class PairSetup(VerifyAndUpdateConfig):
         hooks.install()
         pair = PairConfig.parse(getattr(config.hf_config, "conformative", {}))
         config.towers = towers = Towers.read(config, pair)
+        _take_traits(config, towers)
 
         limit = towers.base.max_model_len
         if (config.original_max_model_len or 0) > limit:
@@ -47,6 +52,8 @@ class PairSetup(VerifyAndUpdateConfig):
             "--enable-prompt-embeds": config.model_config.enable_prompt_embeds,
             "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
             "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+            "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
+            "--enable-eplb": parallel.enable_eplb,
             "--enable-dbo": parallel.enable_dbo,
             f"--runner {config.model_config.runner}": config.model_config.runner_type != "generate",
             f"--load-format {load_format}": load_format not in (*LOAD_FORMATS, "dummy"),
@@ -54,5 +61,33 @@ class PairSetup(VerifyAndUpdateConfig):
         for feature, requested in unsupported.items():
             if requested:
                 raise UserError(f"{feature} does not work with a conformative pair.")
+        towers = Towers.of(config.model_config)
+        config.model_config.towers = towers.with_reasoning(
+            markers_asked_for(config, towers.tokenizer)
+        )
         # Any error comes now, and once, rather than from every worker.
-        Towers.of(config.model_config).base_quant_config(config.load_config)
+        towers.base_quant_config(config.load_config)
+        for tower in towers.models.values():  # Each architecture's own hook sets shared options.
+            alone = copy(config)
+            alone.model_config, tower.max_model_len = tower, config.model_config.max_model_len
+            alone.try_verify_and_update_config()
+            if parallel.pipeline_parallel_size > 1 and not tower.is_pp_supported:
+                raise unsuited(tower, "has no pipeline parallelism")
+
+
+def _take_traits(config: ModelConfig, towers: Towers) -> None:
+    """vLLM reads these from an architecture's name, which the pair's own name hides.
+
+    Guarded by test_family.
+    """
+    instruct = towers.instruct
+    config._model_info = replace(
+        config._model_info,
+        is_hybrid=instruct.is_hybrid,
+        has_inner_state=instruct.has_inner_state,
+        supports_lora=instruct.is_lora_supported,
+    )
+    config.model_arch_config = copy(instruct.model_arch_config)
+    config.model_arch_config.architectures = [ARCHITECTURE]
+    for parameters in iter_rope_parameters(config.hf_text_config):
+        parameters.pop("mrope_section", None)  # Text needs one row of positions, not three.

@@ -1,6 +1,6 @@
 """Two towers in one vLLM model, so that one scheduler and one paged KV cache serve both."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import copy
 from itertools import groupby
 from typing import Any
@@ -12,14 +12,17 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.model_loader.utils import get_model_cls, initialize_model
 from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsPP
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.sequence import IntermediateTensors
+from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
+from conformative_server import hooks
 from conformative_server.engine.lanes import LaneInputs
 from conformative_server.engine.state import PairState
-from conformative_server.engine.towers import Towers
+from conformative_server.engine.towers import Towers, unsuited
 
 
 class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
@@ -33,9 +36,9 @@ class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
         self.widths = [model.get_hidden_size() for model in towers.models.values()]
         self.dtype = vllm_config.model_config.dtype
 
-        self.instruct = _build("instruct", vllm_config, attention_prefix="")
+        self.instruct = _build("instruct", vllm_config, layer_prefix="")
         if towers.pair.has_base:
-            self.base = _build("base", vllm_config, attention_prefix="base.")
+            self.base = _build("base", vllm_config, layer_prefix="base.")
             self.secondary_weights = [
                 DefaultModelLoader.Source(towers.base.model, towers.base.revision, prefix="base:")
             ]
@@ -46,9 +49,24 @@ class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
         self.packed_modules_mapping = getattr(self.instruct, "packed_modules_mapping", {})
         self.embedding_modules = getattr(self.instruct, "embedding_modules", {})
 
-    @staticmethod
-    def get_model_state_cls() -> type[PairState]:
-        return PairState
+        self._vllm_config = vllm_config
+
+    def get_model_state_cls(self) -> type:
+        return hooks.subclass(resolve_model_state_cls(self._vllm_config, self.instruct), PairState)
+
+    @classmethod
+    def get_mamba_specs_from_config(cls, shared: VllmConfig) -> Iterator[MambaSpec]:
+        """The recurrent state that a page of the KV cache must hold, for each tower."""
+        towers = Towers.of(shared.model_config)
+        for name, model in towers.models.items():
+            if model.is_hybrid:
+                tower, config = get_model_cls(model), towers.vllm_config(name, shared)
+                shapes = tower.get_mamba_state_shape_from_config(config)
+                dtypes = tower.get_mamba_state_dtype_from_config(config)
+                yield MambaSpec(shapes=shapes, dtypes=dtypes, block_size=-1)
+
+    def get_mamba_state_copy_funcs(self, kinds: set[Any]) -> Any:
+        return self.instruct.get_mamba_state_copy_funcs(kinds)
 
     def forward(
         self,
@@ -122,8 +140,8 @@ class ConformativeForCausalLM(nn.Module, SupportsLoRA, SupportsPP):
         return loaded
 
 
-def _build(name: str, shared: VllmConfig, attention_prefix: str) -> Any:
-    """Build a tower as if it were served alone, then add its attention to the shared KV cache.
+def _build(name: str, shared: VllmConfig, layer_prefix: str) -> Any:
+    """Build a tower as if it were served alone, then add its layers to the shared KV cache.
 
     Its layers get no prefix, because quantisation methods look them up by their names in the
     checkpoint. Guarded by test_each_layer_is_quantised_as_if_its_model_were_alone.
@@ -134,10 +152,17 @@ def _build(name: str, shared: VllmConfig, attention_prefix: str) -> Any:
     with set_model_tag(name):
         tower = initialize_model(config)
 
+    if hasattr(tower, "get_model_state_cls"):
+        raise unsuited(config.model_config, "needs a model runner's hooks for itself")
+
+    # Attention, experts and recurrent layers each find themselves, or a layer whose KV cache they
+    # read, by a name that they keep under an attribute of their own choosing.
+    own = config.compilation_config.static_forward_context
     registry = shared.compilation_config.static_forward_context
-    for layer in config.compilation_config.static_forward_context.values():
-        layer.layer_name = attention_prefix + layer.layer_name
-        registry[layer.layer_name] = layer
+    for layer_name, layer in own.items():
+        names = {k: v for k, v in vars(layer).items() if isinstance(v, str) and v in own}
+        vars(layer).update({k: layer_prefix + v for k, v in names.items()})
+        registry[layer_prefix + layer_name] = layer
     config.compilation_config.static_forward_context = registry
     return tower
 

@@ -20,7 +20,7 @@ from conformative_server.decoding.roles import Vocabulary
 from conformative_server.decoding.truncation import exclude_top_choices, keep_typical
 from conformative_server.engine.scheduling import NO_TOKEN, NOT_FINITE
 from conformative_server.engine.slots import MIN_MASS, Slots
-from conformative_server.engine.spans import Spans
+from conformative_server.engine.spans import SpanTracker
 from conformative_server.pair.sizing import CHUNK_SCORES
 
 
@@ -31,7 +31,7 @@ class PairSampler(Sampler):
         self,
         sampler: Sampler,
         slots: Slots,
-        spans: Spans | None,
+        spans: SpanTracker | None,
         vocabulary: Vocabulary,
     ) -> None:
         self.__dict__ |= vars(sampler)  # Take over its state, which is already on the device.
@@ -98,7 +98,7 @@ class PairSampler(Sampler):
         weight = slots.weight.gpu[idx_mapping]
         if self.spans:
             generated = pos >= self.req_states.prefill_len.gpu[idx_mapping]
-            inside = self.spans.advance(idx_mapping, input_ids, generated)
+            inside = self.spans.advance(idx_mapping, pos, input_ids, generated, 1)
             weight *= ~inside | slots.mix_reasoning.gpu[idx_mapping]
 
         mixes, first = slots.weight.np[idx_mapping_np] > 0, slots.mix_first.np[idx_mapping_np]

@@ -22,8 +22,9 @@ _groups: LRUCache[int, deque["Opening"]] = LRUCache(MEMORY, getsizeof=lambda gro
 class Opening:
     """The first tokens of a reply, less its reasoning. It fills as the reply is written."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt_ids: Sequence[int]) -> None:
-        self._vocabulary, self._in_span = vocabulary, vocabulary.ends_in_span(prompt_ids)
+    def __init__(self, vocabulary: Vocabulary, state: int) -> None:
+        """`state` is where the prompt leaves `vocabulary.spans`."""
+        self._vocabulary, self._state = vocabulary, state
         self.token_ids: list[int] = []
         self.logprob, self.cost, self.is_whole = 0.0, 0, False
 
@@ -32,9 +33,9 @@ class Opening:
             if len(self.token_ids) == OPENING:
                 break
             self.cost += 1
-            if token in self._vocabulary.control_ids:
-                self._in_span = token in self._vocabulary.opener_ids
-            elif not self._in_span:
+            before, spans = self._state, self._vocabulary.spans
+            self._state = spans.after([token], before) if spans else 0
+            if not (before % 2 or self._state % 2 or token in self._vocabulary.control_ids):
                 self.token_ids.append(token)
                 self.logprob += logprobs[token].logprob
         self.is_whole = part.finished() or len(self.token_ids) == OPENING
@@ -48,6 +49,8 @@ class Search:
         self.params, self._plan, self._towers = params, plan, Towers.of(config)
         self._ordinary = plan.model_copy(update={"spread": 0.0, "avoid": []})
         self._prompt_ids = extract_prompt_components(config, prompt).token_ids or []
+        spans = self._towers.vocabulary.spans
+        self._state = spans.after(self._prompt_ids) if spans else 0
         self._earlier: deque[Opening] = deque(maxlen=MAX_AVOIDED)
         self._key: int | None = None
         self._has_siblings = params.n > 1 or bool(plan.avoid)
@@ -75,7 +78,7 @@ class Search:
         return own
 
     def opening(self) -> Opening:
-        return Opening(self._towers.vocabulary, self._prompt_ids)
+        return Opening(self._towers.vocabulary, self._state)
 
     def choose(self, openings: Sequence[Opening], count: int) -> tuple[list[int], bool]:
         decode = self._towers.tokenizer.decode

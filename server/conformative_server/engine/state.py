@@ -1,6 +1,6 @@
 """The pair's hooks into vLLM's model runner: what each tower reads, and the logits to sample."""
 
-from typing import Any
+from typing import Any, override
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from conformative_server.engine.plan import Plan
 from conformative_server.engine.readings import Readings
 from conformative_server.engine.sampler import PairSampler, part
 from conformative_server.engine.slots import Slots
-from conformative_server.engine.spans import Spans
+from conformative_server.engine.spans import SpanTracker
 from conformative_server.engine.towers import Towers
 
 
@@ -31,6 +31,7 @@ class PairState(DefaultModelState):
     batch: InputBatch  # the step in progress
     idle_tower: str | None = None  # no request in that step reads it
 
+    @override
     def __init__(
         self, vllm_config: VllmConfig, model: Any, encoder_cache: Any, device: torch.device
     ) -> None:
@@ -38,13 +39,15 @@ class PairState(DefaultModelState):
         self.towers = towers = Towers.of(self.model_config)
         self.vocabulary = vocabulary = towers.vocabulary
         self.slots = Slots(self.max_num_reqs, towers.pair.has_base)
-        self.spans = Spans(vocabulary, self.max_num_reqs, device) if vocabulary.opener_ids else None
+        sizes = vocabulary.size, self.max_num_reqs, 1 + vllm_config.num_speculative_tokens
+        self.spans = SpanTracker(vocabulary.spans, *sizes, device) if vocabulary.spans else None
         width = self.model_config.get_vocab_size()
         self.readings = Readings(vocabulary, width, self.max_num_tokens, device)
 
         # Only `base_prompt` parts the towers' positions, and only `base_only` idles the instruct.
         exposed = towers.pair.expose_base
-        self.lanes = {tower: self._lane(tower) for tower in ("instruct", "base") if exposed}
+        parted = exposed and not self.model_config.is_hybrid
+        self.lanes = {tower: self._lane(tower) for tower in ("instruct", "base") if parted}
         self.towers_that_may_idle = ["base", "instruct"] if exposed else ["base"]
         # A pipeline's stage sends both towers' activations on.
         if vllm_config.parallel_config.pipeline_parallel_size > 1 or not towers.pair.has_base:
@@ -58,6 +61,7 @@ class PairState(DefaultModelState):
         }
         return Lane(tower, own, self.max_num_tokens, self.device)
 
+    @override
     def initialize_kv_cache(self, kv_cache_config: Any, block_tables: BlockTables) -> None:
         super().initialize_kv_cache(kv_cache_config, block_tables)
         self.readings.block_size = block_tables.block_sizes[0]
@@ -65,10 +69,12 @@ class PairState(DefaultModelState):
             (table,) = block_tables.input_block_tables  # With lanes, all layers keep all blocks.
             lane.bind(table, self.readings.block_size)
 
+    @override
     def custom_sampler(self, sampler: Sampler) -> tuple[PairSampler, None]:
         self.sampler = PairSampler(sampler, self.slots, self.spans, self.vocabulary)
         return self.sampler, None
 
+    @override
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
         params, token_ids = new_req_data.sampling_params, new_req_data.prefill_token_ids
@@ -78,16 +84,19 @@ class PairState(DefaultModelState):
         if self.spans:
             self.spans.add_request(req_index, token_ids)
 
+    @override
     def remove_request(self, req_id: str) -> None:
         super().remove_request(req_id)
         self.readings.remove_request(req_id)
 
+    @override
     def apply_staged_writes(self) -> None:
         super().apply_staged_writes()
         self.slots.apply_staged_writes()
         if self.spans:
             self.spans.apply_staged_writes()
 
+    @override
     def prepare_attn(
         self,
         input_batch: InputBatch,
@@ -110,6 +119,7 @@ class PairState(DefaultModelState):
             metadata |= prepare(batch, cudagraph_mode, [table], [slots], [groups], *args, **kwargs)
         return metadata
 
+    @override
     def prepare_inputs(self, input_batch: InputBatch, req_states: RequestState) -> dict[str, Any]:
         self.batch, rows = input_batch, input_batch.idx_mapping_np
         self.readings.write(input_batch, self.slots.plain_context[rows])
@@ -119,6 +129,7 @@ class PairState(DefaultModelState):
         own = self._tower_inputs(input_batch.num_tokens_after_padding)
         return super().prepare_inputs(input_batch, req_states) | own
 
+    @override
     def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:
         return super().prepare_dummy_inputs(num_reqs, num_tokens) | self._tower_inputs(num_tokens)
 
@@ -126,6 +137,7 @@ class PairState(DefaultModelState):
         lanes = {tower: lane.inputs(num_tokens) for tower, lane in self.lanes.items()}
         return self.readings.inputs(num_tokens) | {"lanes": lanes, "idle_tower": self.idle_tower}
 
+    @override
     def compute_sample_logits(self, hidden_states: Tensor) -> Tensor:
         """The logits for vLLM to mask in place. The base's go to the sampler beforehand."""
         rows, num_shared = self.batch.idx_mapping_np, self.vocabulary.num_shared
@@ -140,6 +152,7 @@ class PairState(DefaultModelState):
         logits[:, self.vocabulary.size :] = -torch.inf
         return logits
 
+    @override
     def dummy_sampler_run(self, sampler: PairSampler, hidden_states: Tensor) -> bool:
         """Sample a full batch at its most costly, so that vLLM sets that much memory aside."""
         params = SamplingParams.for_sampler_warmup()

@@ -8,13 +8,13 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 from vllm.config import LoadConfig, ModelConfig, VllmConfig, replace
-from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.tokenizers import cached_get_tokenizer
 
 from conformative import UserError
 from conformative.validation import describe
 from conformative_server import hooks
 from conformative_server.decoding.roles import Vocabulary
+from conformative_server.engine.reasoning import markers_in_use
 from conformative_server.pair.checkpoint import Checkpoint
 from conformative_server.pair.config import PairConfig
 from conformative_server.pair.vocabulary import read_vocabulary
@@ -42,20 +42,17 @@ class Towers:
         """Read both models' configurations and tokenizers. Raises `UserError` if they won't do."""
         assert isinstance(config.hf_overrides, dict)
         overrides = {k: v for k, v in config.hf_overrides.items() if k not in pair.hf_overrides()}
-        instruct = replace(config, hf_overrides=overrides)
+        instruct = replace(config, hf_overrides=overrides, language_model_only=True)
         base = _read_base(config, pair) if pair.has_base else instruct
         with _reading(Checkpoint("instruct", instruct.model)):
             _tokenizer(instruct)
         for tower in instruct, base:
-            _check_architecture(tower)
-        vocabulary = read_vocabulary(
-            _tokenizer(instruct),
-            _tokenizer(base),
-            base_width=base.get_vocab_size(),
-            stop_ids=_stop_ids(instruct),
-            base_stop_ids=_stop_ids(base),
-        )
-        return cls(pair, instruct, base, vocabulary)
+            _check_architecture(tower, instruct)
+        return cls(pair, instruct, base, _vocabulary(instruct, base, {}))
+
+    def with_reasoning(self, markers: dict[str, str]) -> Self:
+        vocabulary = _vocabulary(self.instruct, self.base, markers) if markers else self.vocabulary
+        return type(self)(self.pair, self.instruct, self.base, vocabulary)
 
     @property
     def models(self) -> dict[str, ModelConfig]:
@@ -78,15 +75,13 @@ class Towers:
 
     def vllm_config(self, name: str, shared: VllmConfig) -> VllmConfig:
         """The configuration to build the tower called `name` from."""
-        model_config = self.models[name]
-        model_config.max_model_len = shared.model_config.max_model_len
-        # Compiled graphs are cached by configuration, and two towers may have equal ones.
-        model_config.hf_config.conformative_tower = name
-        if shared.load_config.load_format != "dummy":
-            model_config.maybe_untie_word_embeddings()
-
         config = copy(shared)
-        config.model_config = model_config
+        config.model_config = self.models[name]
+        config.model_config.max_model_len = shared.model_config.max_model_len
+        # Compiled graphs are cached by configuration, and two towers may have equal ones.
+        config.model_config.hf_config.conformative_tower = name
+        if shared.load_config.load_format != "dummy":
+            config.model_config.maybe_untie_word_embeddings()
         if name == "base":
             config.quant_config = self.base_quant_config(shared.load_config)
             # A window here overrides every layer's, so it suits only models with one kind of layer.
@@ -107,6 +102,7 @@ def _read_base(config: ModelConfig, pair: PairConfig) -> ModelConfig:
             revision=pair.base_revision,
             quantization=pair.base_quantization,
             dtype=config.dtype,
+            language_model_only=True,
             trust_remote_code=config.trust_remote_code,
             hf_token=config.hf_token,
             config_format=config.config_format,
@@ -118,25 +114,38 @@ def _read_base(config: ModelConfig, pair: PairConfig) -> ModelConfig:
     return base
 
 
-def _check_architecture(config: ModelConfig) -> None:
-    """vLLM switches these traits on by the architecture's name, which the pair's name hides."""
-    kinds = set(getattr(config.hf_text_config, "layer_types", None) or ())
-    unusual = ", ".join(sorted(kinds - {"full_attention", "sliding_attention"}))
+def _check_architecture(tower: ModelConfig, instruct: ModelConfig) -> None:
+    """vLLM sets its scheduler and workers up for the instruct model, which the base must suit."""
+    kinds = set(getattr(tower.hf_text_config, "layer_types", None) or ())
+    unusual = ", ".join(sorted(kinds - {"attention", "full_attention", "sliding_attention"}))
     traits = {
-        "is multimodal": config.is_multimodal_model,
-        "has recurrent layers": config.is_hybrid or config.is_attention_free,
-        f"has layers other than attention ({unusual})": unusual,
-        "has an encoder": config.is_encoder_decoder,
-        "is a mixture of experts": config.is_moe,
-        "uses latent attention": config.use_mla,
-        "does not generate text": config.runner_type != "generate",
-        "needs its own set-up in vLLM": config.architecture in MODELS_CONFIG_MAP,
+        f"has layers of another kind ({unusual})": unusual and not tower.is_hybrid,
+        "has an encoder": tower.is_encoder_decoder,
+        "does not generate text": tower.runner_type != "generate",
+        "has no attention layers": tower.is_attention_free,
+        "uses latent attention": tower.use_mla,
+        "lays out its own KV cache": tower.supports_kv_cache_grouping,
+        "has experts, and the instruct model has none": tower.is_moe > instruct.is_moe,
+        "has recurrent layers, and the instruct model none": tower.is_hybrid > instruct.is_hybrid,
     }
     for trait, present in traits.items():
         if present:
-            raise UserError(
-                f"{config.model} cannot be part of a pair: {config.architectures[0]} {trait}."
-            )
+            raise unsuited(tower, trait)
+
+
+def unsuited(tower: ModelConfig, trait: str) -> UserError:
+    return UserError(f"{tower.model} cannot be part of a pair: {tower.architectures[0]} {trait}.")
+
+
+def _vocabulary(instruct: ModelConfig, base: ModelConfig, reasoning: dict[str, str]) -> Vocabulary:
+    return read_vocabulary(
+        _tokenizer(instruct),
+        _tokenizer(base),
+        base_width=base.get_vocab_size(),
+        stop_ids=_stop_ids(instruct),
+        base_stop_ids=_stop_ids(base),
+        reasoning=reasoning or markers_in_use(_tokenizer(instruct)),
+    )
 
 
 def _tokenizer(config: ModelConfig) -> Any:

@@ -1,15 +1,20 @@
 """The role of each token in a pair, read from the two tokenizers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from conformative import UserError
-from conformative_server.decoding.roles import Vocabulary
+from conformative_server.decoding.roles import Spans, Vocabulary
 from conformative_server.pair.markers import text_markers
 
-# Reasoning and tool calls run from one of these to the next control token.
-SPAN_OPENERS = ("<think>", "[THINK]", "<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
-SPAN_CLOSERS = ("</think>", "[/THINK]", "</tool_call>")
+# vLLM's tool parsers have no common name for their markers.
+TOOL_CALLS = {
+    "<tool_call>": "</tool_call>",
+    "<|tool_call>": "",
+    "[TOOL_CALLS]": "",
+    "<|python_tag|>": "",
+}
+PRIVATE_USE = 0xF0000  # Characters from here on stand for control tokens: no text spells those.
 
 
 def read_vocabulary(
@@ -19,6 +24,7 @@ def read_vocabulary(
     base_width: int,
     stop_ids: Collection[int],
     base_stop_ids: Collection[int],
+    reasoning: Mapping[str, str] | None = None,  # opening marker -> closing marker
 ) -> Vocabulary:
     """Raises `UserError` if an ordinary id means different text to the two models."""
     ours = {i: token for token, i in instruct.get_vocab().items()}
@@ -33,8 +39,10 @@ def read_vocabulary(
             "Name a base with the same tokenizer."
         )
 
+    calls = {k: v for k, v in TOOL_CALLS.items() if k in instruct.get_added_vocab()}
+    spans, role_markers = {**calls, **(reasoning or {})}, text_markers(instruct)
     # Some tokenizers add plain text too, such as runs of spaces or HTML tags.
-    markup = "".join((str(instruct.chat_template), *SPAN_OPENERS, *SPAN_CLOSERS))
+    markup = "".join((str(instruct.chat_template), *spans, *spans.values()))
     control = foreign | set(stop_ids)
     control |= {
         i for i, t in added.items() if t.special or (t.content.strip() and t.content in markup)
@@ -46,8 +54,25 @@ def read_vocabulary(
         num_shared=min(max(ours), max(theirs)) + 1,
         control_ids=tuple(sorted(control)),
         marker_ids=tuple(sorted(control - familiar)),
-        text_markers=text_markers(instruct),
-        opener_ids=tuple(i for i, t in added.items() if t.content in SPAN_OPENERS),
+        text_markers=role_markers,
+        spans=_spans(instruct, ours, spans, role_markers, control) if spans else None,
         base_stop_ids=tuple(sorted(base_stops)),
         line_break_id=base.encode("\n", add_special_tokens=False)[-1],
     )
+
+
+def _spans(
+    tokenizer: Any,
+    pieces: dict[int, str],
+    spans: Mapping[str, str],
+    role_markers: Collection[str],
+    control: set[int],
+) -> Spans:
+    pieces = pieces | {i: chr(PRIVATE_USE + n) for n, i in enumerate(control)}
+
+    def spelled(markers: Iterable[str]) -> set[str]:
+        encoded = (tokenizer.encode(m.strip(), add_special_tokens=False) for m in markers if m)
+        # SentencePiece puts its sign for a space before any text.
+        return {"".join(pieces[i] for i in ids).lstrip("▁") for ids in encoded}
+
+    return Spans.of(pieces, spelled(spans), spelled([*spans.values(), *role_markers]), control)

@@ -101,3 +101,21 @@ def test_param_names_the_bad_field(server, path, stream):
     ]:
         reply = server.http.post(path, json=ROUTES[path] | {"stream": stream, field: value})
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, field), reply.text
+
+
+PIXEL = "data:image/png;base64,AAAA"
+IMAGES = {
+    "/v1/chat/completions": ("messages", {"type": "image_url", "image_url": {"url": PIXEL}}),
+    "/v1/responses": ("input", {"type": "input_image", "image_url": PIXEL, "detail": "auto"}),
+    "/v1/messages": ("messages", {"type": "image", "source": {"type": "url", "url": PIXEL}}),
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", IMAGES)
+def test_an_image_is_refused(server, path, stream):
+    field, image = IMAGES[path]
+    body = ROUTES[path] | {field: [{"role": "user", "content": [image]}], "stream": stream}
+    reply = server.http.post(path, json=body)
+    assert reply.status_code == 400
+    assert "text only" in reply.json()["error"]["message"]

@@ -58,9 +58,9 @@ def test_a_folders_card_leads_to_a_base_on_the_hub(small_pair, tmp_path, offline
 
 @pytest.mark.extended
 def test_a_pair_that_the_engine_would_refuse_fails(tmp_path):
-    result = doctor(*tiny_pair(tmp_path, "mixtral"))
+    result = doctor(*tiny_pair(tmp_path, base={"family": "mixtral"}))
     assert (verdicts(result.stdout)["pair"], result.returncode) == ("FAIL", 1)
-    assert "mixture of experts" in result.stdout
+    assert "has experts" in result.stdout
 
 
 def test_every_independent_fault_is_reported_at_once(llama, tmp_path, capsys):

@@ -48,6 +48,8 @@ def stand_in():
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.model_executor.models import registry
 
+    torch.cuda.Stream = torch.cuda.Event = lambda *_, **__: None  # Some layers make their own.
+    torch.cuda.current_device = lambda: "meta"
     registry._run_in_subprocess = lambda inspect: inspect()  # A child would have no stand-in.
     with set_current_vllm_config(VllmConfig()):
         init_distributed_environment(1, 0, f"file://{sys.argv[1]}/group", 0, "gloo")
@@ -77,12 +79,28 @@ def build(arguments):
         "graphs": config.compilation_config.cudagraph_mode.name,
         "context": config.model_config.max_model_len,
         "tokenizer": type(cached_tokenizer_from_config(config.model_config)).__name__,
+        "set-up": [
+            config.compilation_config.cudagraph_mode.name,
+            config.model_config.is_hybrid,
+            config.model_config.is_moe,
+            config.model_config.is_mm_prefix_lm,
+            config.cache_config.mamba_ssm_cache_dtype,
+            config.cache_config.mamba_block_size,
+            config.cache_config.enable_prefix_caching,
+            str(config.attention_config),
+        ],
         "attention": {
-            name: [paths[layer], layer.layer_name, layer.attn_backend.get_name()]
+            name: [paths[layer], *identify(layer)]
             for name, layer in config.compilation_config.static_forward_context.items()
         },
         **{name: describe(tower) for name, tower in towers.items()},
     }
+
+
+def identify(layer):
+    """The name that it finds itself by, and its backend. Experts have none."""
+    backend = layer.get_attn_backend().get_name() if hasattr(layer, "get_attn_backend") else None
+    return getattr(layer, "layer_name", None) or layer.prefix, backend
 
 
 def describe(tower):

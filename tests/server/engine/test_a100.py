@@ -9,7 +9,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 from conformative_server.pair.config import PairConfig
-from tests.server.commands.shapes import CONFIGS, write_config
+from tests.server.commands.shapes import CONFIGS, RECENT, write_config
 from tests.server.engine.a100 import build_all
 from tests.server.engine.formats import (
     QUANTISABLE,
@@ -83,6 +83,13 @@ def built(tmp_path_factory):
         (mistral_tokenizer(folder) if name == "mistral" else tokenizer).save_pretrained(folder)
         cases[name] = pair(folder, folder)
 
+    for name in RECENT:
+        tokenizer.save_pretrained(folder := write_config(root, name))
+        cases |= {
+            name: pair(folder, folder),
+            f"{name} alone": {"model": folder, "language_model_only": True},
+        }
+
     for route in ROUTES:
         models = {None: write_config(root / "plain", route, **SMALL)} | {
             name: write_config(
@@ -129,6 +136,18 @@ def test_a_family_builds_at_its_real_shape(built, name):
             path = f"model.layers.{i}.self_attn.attn"
             layers[prefix + path] = [f"{tower}.{path}", prefix + path, "FLASH_ATTN"]
     assert model["attention"] == layers
+
+
+@pytest.mark.parametrize("name", RECENT)
+def test_each_tower_is_set_up_as_if_its_model_were_alone(built, name):
+    model, alone = built(name), built(f"{name} alone")
+    assert model["instruct"] == model["base"] == alone["alone"]
+    assert model["set-up"] == alone["set-up"]
+    assert model["attention"] == {
+        prefix + name: [f"{tower}.{path}", prefix + own_name, backend]
+        for name, (path, own_name, backend) in alone["attention"].items()
+        for tower, prefix in {"instruct": "", "base": "base."}.items()
+    }
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -100,6 +100,14 @@ def test_a_checkpoints_sampling_defaults_do_not_apply(tmp_path):
         assert output.outputs[0].finish_reason == "stop"
 
 
+def test_the_operator_can_name_reasoning_markers_that_no_parser_knows(tmp_path):
+    pair = made_up_pair(tmp_path)
+    tags = {"reasoning_start_str": "<plan>", "reasoning_end_str": "</plan>"}
+    with engine(*pair, reasoning_config=tags) as llm:
+        oracle = Oracle(*pair, text_spans={"<plan>": "</plan>"})
+        assert worst_error(llm, oracle, [{"gamma": 0.0}] * 2, ["<plan>So", "So"]) < TOLERANCE
+
+
 def test_the_users_overrides_reach_the_instruct_tower_alone(tmp_path):
     pair = made_up_pair(tmp_path / "served")
     expected = made_up_pair(tmp_path / "expected", instruct={"rms_norm_eps": 0.1})
@@ -163,8 +171,8 @@ def test_compiled_cold_warm_and_with_another_base(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("base", "message"),
     [
-        ({"family": "mixtral"}, "MixtralForCausalLM is a mixture of experts"),
-        ({"family": "mamba"}, "MambaForCausalLM has layers other than attention"),
+        ({"family": "mixtral"}, "MixtralForCausalLM has experts, and the instruct model has none"),
+        ({"family": "mamba"}, "MambaForCausalLM has layers of another kind"),
     ],
 )
 def test_an_architecture_that_we_cannot_serve_is_refused(tmp_path, base, message):

@@ -1,5 +1,8 @@
 """With `base_context: "plain"` the base reads no chat markers, whether tokens or plain text."""
 
+import re
+from dataclasses import replace
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -52,13 +55,15 @@ def test_only_the_words_of_a_chat_are_left(family):
 def oracle(tmp_path_factory):
     """A tiny pair with OLMo 2's own tokenizer and template."""
     tokenizer = AutoTokenizer.from_pretrained("allenai/OLMo-2-0425-1B-Instruct")
+    tokenizer.chat_template += "{# <think> #}"  # OLMo 3 reasons between tags in plain text.
     shape = {"vocab_size": 100_352, "stop_id": tokenizer.eos_token_id}
     pair = [
         write_model(tmp_path_factory.mktemp("model"), "olmo2", tokenizer, seed=seed, **shape)
         for seed in (1, 2)
     ]
     special = tuple(i for i, token in tokenizer.added_tokens_decoder.items() if token.special)
-    return Oracle(*pair, special, text_markers=("<|system|>", "<|user|>", "<|assistant|>"))
+    markers = "<|system|>", "<|user|>", "<|assistant|>"
+    return Oracle(*pair, special, markers, text_spans={"<think>": "</think>"})
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +77,34 @@ def test_olmo_2(llm, oracle):
     assert worst_error(llm, oracle, [{}, {"base_context": "same"}, {"gamma": 0.0}]) < TOLERANCE
     reads_markers = Oracle(oracle.instruct, oracle.base, oracle.control_ids)
     assert worst_error(llm, reads_markers, [{}]) > 100 * TOLERANCE
+
+
+def test_mixing_starts_after_reasoning_whose_tags_are_plain_text(llm, oracle):
+    """The prompt opens it and begins to close it, and one of the tokens allowed ends the tag."""
+    allowed = [oracle.tokenizer.encode(text)[0] for text in (">", ">\n\n", " a", " b")]
+    case = {"gamma": 0.0, "allowed_token_ids": allowed, "truncate": False, "temperature": 2.0}
+    prompts = [chat(llm) + text for text in ["<think>So", *["<think>So.</think"] * 5]]
+    assert worst_error(llm, oracle, [case] * 6, prompts) < TOLERANCE
+    for spans in {}, {"<think>": "never"}:
+        wrong = replace(oracle, text_spans=spans)
+        assert worst_error(llm, wrong, [case] * 5, prompts[1:]) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [("<|channel>", "<channel|>"), ("<|open|>think<|sep|>", "<|close|>think<|sep|>")],
+)
+def test_a_channel_is_reasoning_until_it_closes(start, end):
+    from conformative_server.engine.reasoning import markers_in_use
+
+    tokenizer = AutoTokenizer.from_pretrained(BASE)
+    assert markers_in_use(tokenizer) == {}
+    tokenizer.add_tokens(re.findall("<.*?>", start + end), special_tokens=True)
+    tokenizer.chat_template = start
+    ids = {"base_width": len(tokenizer), "stop_ids": [0], "base_stop_ids": [0]}
+    spans = read_vocabulary(tokenizer, tokenizer, reasoning=markers_in_use(tokenizer), **ids).spans
+    texts = "Hi", f"{start}thought\nHm", f"{start}Hm{end}So", f"{start}Hm<|im_end|>"
+    assert [spans.after(tokenizer.encode(text)) % 2 for text in texts] == [0, 1, 0, 0]
 
 
 def test_a_block_that_ends_in_half_a_marker_is_not_shared_with_other_text(llm, oracle):

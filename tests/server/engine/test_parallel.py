@@ -1,5 +1,10 @@
 """Two CPU ranks behind the real server, against the oracle."""
 
+import os
+import signal
+import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -7,26 +12,32 @@ import pytest
 
 from benchmarks.harness import Server
 from tests.server.engine.engines import MIXED, STORY, TOLERANCE, request
+from tests.server.engine.test_kinds import PAIRS
 from tests.server.oracle import Oracle
 from tests.server.tiny import tiny_pair
 
+FLAGS = [
+    "--dtype",
+    "float32",
+    "--expose-base",
+    "--max-num-batched-tokens",
+    "40",
+    "--max-num-seqs",
+    "8",
+    "--model-impl",
+    "transformers",
+]
+ENV = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 
-@pytest.mark.parametrize(
-    "kind", ["tensor", *(pytest.param(k, marks=pytest.mark.extended) for k in ("pipeline", "data"))]
-)
-def test_two_ranks(tmp_path, kind):
-    instruct, base = tiny_pair(tmp_path, base={"hidden_size": 32, "num_hidden_layers": 3})
-    oracle = Oracle(instruct, base)
+
+def worst_error(server, pair, ranks=1):
+    oracle = Oracle(*pair)
     prompt = oracle.tokenizer.encode(f"<|im_start|>{STORY * 3}")
     cases = [*MIXED, {"base_prompt": "Once"}, {"base_prompt": STORY * 4}]
-    flags = f"""
-        {instruct} --base {base} --{kind}-parallel-size 2 --dtype float32 --expose-base
-        --max-num-batched-tokens 40 --max-num-seqs 8 --model-impl transformers
-    """.split()
 
     def complete(seed, case):
         body = {"prompt": prompt, "max_tokens": 8, "logprobs": 0, "return_token_ids": True}
-        rank = {"X-data-parallel-rank": str(seed % 2)} if kind == "data" else {}
+        rank = {"X-data-parallel-rank": str(seed % ranks)}
         reply = server.http.post("/v1/completions", json=body | case | {"seed": seed}, headers=rank)
         assert reply.is_success, server.log[-5000:]
         (choice,) = reply.json()["choices"]
@@ -35,7 +46,44 @@ def test_two_ranks(tmp_path, kind):
         choices = [SimpleNamespace(token_ids=choice["token_ids"], logprobs=logprobs)]
         return SimpleNamespace(prompt_token_ids=prompt, outputs=choices), request(**case)
 
-    with Server(*flags, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as server:
-        with ThreadPoolExecutor(len(cases)) as pool:
-            replies = list(pool.map(complete, range(len(cases)), cases))
-        assert all(oracle.worst_error(*reply) < TOLERANCE for reply in replies)
+    with ThreadPoolExecutor(len(cases)) as pool:
+        replies = list(pool.map(complete, range(len(cases)), cases))
+    return max(oracle.worst_error(*reply) for reply in replies)
+
+
+@pytest.fixture
+def pair(tmp_path):
+    return tiny_pair(tmp_path, base={"hidden_size": 32, "num_hidden_layers": 3})
+
+
+@pytest.mark.parametrize(
+    "kind", ["tensor", *(pytest.param(k, marks=pytest.mark.extended) for k in ("pipeline", "data"))]
+)
+def test_two_ranks(pair, kind):
+    with Server(pair[0], "--base", pair[1], f"--{kind}-parallel-size=2", *FLAGS, env=ENV) as server:
+        assert worst_error(server, pair, ranks=2 if kind == "data" else 1) < TOLERANCE
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["Qwen3-MoE", "Qwen3-MoE over a dense base"])
+def test_experts_on_two_ranks(tmp_path, name):
+    pair = tiny_pair(tmp_path, **PAIRS[name])
+    flags = "--tensor-parallel-size=2", "--enable-expert-parallel", *FLAGS, "--model-impl=vllm"
+    with Server(pair[0], "--base", pair[1], *flags, env=ENV) as server:
+        assert "Local/global number of experts: 2/4" in server.log
+        assert worst_error(server, pair) < TOLERANCE
+
+
+@pytest.mark.extended
+def test_two_nodes(pair):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = [pair[0], "--base", pair[1], "--tensor-parallel-size=2", "--nnodes=2", *FLAGS]
+    flags += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, "-m", "conformative", "serve", *flags, "--node-rank=1", "--headless"]
+    with subprocess.Popen(command, env=os.environ | ENV, process_group=0) as second:
+        try:
+            with Server(*flags, "--node-rank=0", env=ENV) as server:
+                assert worst_error(server, pair) < TOLERANCE
+        finally:
+            os.killpg(second.pid, signal.SIGKILL)

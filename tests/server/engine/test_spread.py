@@ -66,7 +66,8 @@ def test_an_opening_starts_after_the_reasoning(llm, opened_by_the_prompt):
         return CompletionOutput(0, "", ids, None, [{i: Logprob(-1.0)} for i in ids])
 
     prompt, start = ([THINK], []) if opened_by_the_prompt else ([], [THINK])
-    opening = Opening(llm.model_config.towers.vocabulary, [500, *prompt])
+    vocabulary = llm.model_config.towers.vocabulary
+    opening = Opening(vocabulary, vocabulary.spans.after([500, *prompt]))
     assert not opening.read(part([*start, *[600] * 2 * OPENING, END_THINK, 700])).is_whole
     assert opening.read(part([800] * OPENING)).is_whole
     assert (opening.token_ids, opening.logprob) == ([700, *[800] * (OPENING - 1)], -OPENING)
