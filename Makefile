@@ -22,7 +22,7 @@ test-all: .venv/.server .venv/.eval .venv/.dev
 
 test-gpu: .venv/.server .venv/.eval .venv/.dev
 	CONFORMATIVE_DEVICE=gpu $(PYTEST) --numprocesses 4 $(ARGS) \
-		$(foreach name,modes sampling dead_rows families loading spread,tests/server/engine/test_$(name).py)
+		$(foreach name,modes sampling dead_rows families kinds loading spread speculation,tests/server/engine/test_$(name).py)
 	$(BIN)/python -m benchmarks.gpu_pair
 
 lint: .venv/.server .venv/.eval .venv/.dev

@@ -1,7 +1,7 @@
 """numpy in place of the Triton kernels that assemble each step's batch.
 
-Each function keeps the arguments of the one it replaces, and is tested against it. Speculative
-decoding and context parallelism are out of scope.
+Each function keeps the arguments of the one it replaces, and is tested against it. Context
+parallelism is out of scope.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 
-def _tokens(query_start_loc: Tensor, num_reqs: int) -> tuple[np.ndarray, np.ndarray]:
+def rows_and_places(query_start_loc: Tensor, num_reqs: int) -> tuple[np.ndarray, np.ndarray]:
     """For each token of the batch: its request's row, and its place within that request."""
     starts = query_start_loc.numpy()[: num_reqs + 1]
     rows = np.repeat(np.arange(num_reqs), np.diff(starts))
@@ -48,14 +48,14 @@ def apply_write(
 
 def prepare_prefill_inputs(
     input_ids: Tensor,
-    next_prefill_tokens: Tensor,  # only speculators read it
+    next_prefill_tokens: Tensor,  # only the drafts that a pair refuses read it
     idx_mapping: Tensor,
     query_start_loc: Tensor,
     all_token_ids: Tensor,
     prefill_len: Tensor,
     num_computed_tokens: Tensor,
 ) -> None:
-    rows, places = _tokens(query_start_loc, len(idx_mapping))
+    rows, places = rows_and_places(query_start_loc, len(idx_mapping))
     slots = idx_mapping.numpy()[rows]
     computed = num_computed_tokens.numpy()[slots]
     (at,) = np.nonzero(computed < prefill_len.numpy()[slots])
@@ -70,7 +70,7 @@ def prepare_pos_seq_lens(
     seq_lens: Tensor,
 ) -> None:
     num_reqs, lengths = len(idx_mapping), seq_lens.numpy()
-    rows, places = _tokens(query_start_loc, num_reqs)
+    rows, places = rows_and_places(query_start_loc, num_reqs)
     computed = num_computed_tokens.numpy()[idx_mapping.numpy()]
     pos.numpy()[: len(rows)] = computed[rows] + places
     lengths[:num_reqs] = computed + np.diff(query_start_loc.numpy()[: num_reqs + 1])
@@ -84,13 +84,17 @@ def combine_sampled_and_draft_tokens(
     query_start_loc: Tensor,
     seq_lens: Tensor,
     prefill_len: Tensor,
-    *speculation: Any,
+    draft_tokens: Tensor,
+    cu_num_logits: Tensor,
+    *unused: Any,
 ) -> Tensor:
-    slots = idx_mapping.numpy()
-    last = query_start_loc.numpy()[1 : len(slots) + 1].astype(np.int64) - 1
-    decoding = seq_lens.numpy()[: len(slots)] > prefill_len.numpy()[slots]
-    input_ids.numpy()[last[decoding]] = last_sampled_tokens.numpy().ravel()[slots[decoding]]
-    return torch.from_numpy(last)
+    rows, places = rows_and_places(cu_num_logits, len(idx_mapping))
+    slots, from_end = idx_mapping.numpy()[rows], np.diff(cu_num_logits.numpy())[rows] - places
+    at = query_start_loc.numpy()[rows + 1] - from_end
+    decoding = seq_lens.numpy()[rows] - from_end >= prefill_len.numpy()[slots]
+    tokens = np.hstack([last_sampled_tokens.numpy().reshape(-1, 1), draft_tokens.numpy()])
+    input_ids.numpy()[at[decoding]] = tokens[slots, places][decoding]
+    return torch.from_numpy(at.astype(np.int64))
 
 
 def gather_block_tables(
@@ -119,7 +123,7 @@ def compute_slot_mappings(
     PAD_ID: int,
     **_: Any,
 ) -> None:
-    slots = idx_mapping.numpy()[_tokens(query_start_loc, len(idx_mapping))[0]]
+    slots = idx_mapping.numpy()[rows_and_places(query_start_loc, len(idx_mapping))[0]]
     groups = zip(out.numpy(), *map(Tensor.tolist, (tables, strides, block_sizes)), strict=True)
     for mapping, table, stride, block_size in groups:
         block, place = np.divmod(pos.numpy()[: len(slots)], block_size)
@@ -134,11 +138,12 @@ def get_num_sampled_and_rejected(
     cu_num_logits: Tensor,
     idx_mapping: Tensor,
     prefill_len: Tensor,
-    single_token: bool,
+    single_token: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    slots = idx_mapping.numpy()
-    num_sampled.numpy()[:] = seq_lens.numpy()[: len(slots)] >= prefill_len.numpy()[slots]
-    return num_sampled, torch.zeros_like(num_sampled)
+    slots, counts = idx_mapping.numpy(), num_sampled.numpy()
+    samples = seq_lens.numpy()[: len(slots)] >= prefill_len.numpy()[slots]
+    counts[:] = samples * (1 if single_token else counts)
+    return num_sampled, torch.from_numpy(samples * (np.diff(cu_num_logits.numpy()) - counts))
 
 
 def post_update(
@@ -152,17 +157,19 @@ def post_update(
     query_start_loc: Tensor | None,
     all_token_ids: Tensor,
     total_len: Tensor,
-    *speculation: Any,
+    *drafts_in_a_pipeline: Any,
 ) -> None:
     if query_start_loc is not None:
         post_update_num_computed_tokens(idx_mapping, num_computed_tokens, query_start_loc)
-    sampled = (idx_mapping.numpy() >= 0) & (num_sampled.numpy() > 0)
-    slots, tokens = idx_mapping.numpy()[sampled], sampled_tokens.numpy()[sampled, 0]
-    last_sampled_tokens.numpy().ravel()[slots] = tokens
-    all_token_ids.numpy()[slots, total_len.numpy()[slots]] = tokens
-    total_len.numpy()[slots] += 1
-    if output_bin_counts is not None:
-        output_bin_counts.numpy()[slots, tokens] += 1
+    slots, counts = idx_mapping.numpy(), num_sampled.numpy() * (idx_mapping.numpy() >= 0)
+    num_computed_tokens.numpy()[slots[slots >= 0]] -= num_rejected.numpy()[slots >= 0]
+    for step in range(counts.max(initial=0)):
+        own, tokens = slots[counts > step], sampled_tokens.numpy()[counts > step, step]
+        last_sampled_tokens.numpy().ravel()[own] = tokens
+        all_token_ids.numpy()[own, total_len.numpy()[own]] = tokens
+        total_len.numpy()[own] += 1
+        if output_bin_counts is not None:
+            output_bin_counts.numpy()[own, tokens] += 1
 
 
 def post_update_num_computed_tokens(

@@ -85,7 +85,7 @@ class PortableCpuPlatform(CpuPlatform):
         import vllm.v1.worker.cpu.shm  # noqa: F401  Stands in for CUDA's streams and pinned memory.
         from vllm.triton_utils.dispatcher import register_kernels
 
-        from conformative_server.cpu import batch, mixing, processors, sampling
+        from conformative_server.cpu import batch, mixing, processors, sampling, speculation
 
-        modules = batch, mixing, processors, sampling
+        modules = batch, mixing, processors, sampling, speculation
         register_kernels({name: f for m in modules for name, f in m.REPLACEMENTS.items()})

@@ -21,11 +21,25 @@ def apply_temperature(logits: Tensor, slots: Tensor, temperature: Tensor) -> Non
     logits /= divisor.masked_fill(divisor == 0, 1)
 
 
+def _drafted(token_ids: Tensor, local_pos: Tensor) -> list[np.ndarray]:
+    """For each row, the draft's tokens that it follows."""
+    ids = token_ids.numpy()
+    return [ids[row + 1 - count : row + 1] for row, count in enumerate(local_pos.tolist())]
+
+
 def apply_grammar_bitmask(
-    logits: Tensor, stride: int, rows: Tensor, _: Tensor, bitmask: Tensor, *unused: Any, **__: Any
+    logits: Tensor,
+    _: int,
+    places: Tensor,
+    starts: Tensor,
+    bitmask: Tensor,
+    *__: Any,
+    MASK_STRIDE: int,
 ) -> None:
-    for row, words in zip(rows.tolist(), bitmask.numpy(), strict=True):
-        logits[row].masked_fill_(torch.from_numpy(~_bits(words, logits.shape[1])), -torch.inf)
+    for place, words in zip(places.tolist(), bitmask.numpy(), strict=True):
+        request, step = divmod(place, MASK_STRIDE)
+        rows = logits[starts[request] : starts[request + 1]][step : step + 1]  # perhaps none
+        rows.masked_fill_(torch.from_numpy(~_bits(words, logits.shape[1])), -torch.inf)
 
 
 def apply_logit_bias(
@@ -91,12 +105,13 @@ def apply_penalties(
     output_bin_counts: Tensor,
 ) -> None:
     settings = torch.stack([repetition, frequency, presence], dim=1)[slots].tolist()
-    for row, slot, (ratio, each, once) in zip(
-        logits.numpy(), slots.tolist(), settings, strict=True
+    for row, slot, drafted, (ratio, each, once) in zip(
+        logits.numpy(), slots.tolist(), _drafted(token_ids, local_pos), settings, strict=True
     ):
         if (ratio, each, once) == (1, 0, 0):
             continue
-        counts = output_bin_counts.numpy()[slot]
+        counts = output_bin_counts.numpy()[slot].copy()
+        np.add.at(counts, drafted, 1)
         used = counts > 0
         if ratio != 1:
             ids = np.flatnonzero(used | _bits(prompt_bin_mask.numpy()[slot], len(row)))
@@ -114,11 +129,15 @@ def apply_bad_words(
     all_token_ids: Tensor,
     prompt_len: Tensor,
     total_len: Tensor,
+    token_ids: Tensor,
+    local_pos: Tensor,
     *unused: Any,
 ) -> None:
-    for row, slot in zip(logits.numpy(), slots.tolist(), strict=True):
+    drafts = _drafted(token_ids, local_pos)
+    for row, slot, drafted in zip(logits.numpy(), slots.tolist(), drafts, strict=True):
         bounds = offsets.numpy()[slot, : num_words.numpy()[slot] + 1]
         output = all_token_ids.numpy()[slot, prompt_len.numpy()[slot] : total_len.numpy()[slot]]
+        output = np.append(output, drafted)
         for word in np.split(word_ids.numpy()[slot], bounds)[1:-1]:
             if np.array_equal(output[max(0, len(output) + 1 - len(word)) :], word[:-1]):
                 row[word[-1]] = -np.inf

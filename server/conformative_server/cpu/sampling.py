@@ -28,6 +28,7 @@ from conformative_server.cpu.simd import (
 )
 
 INF = np.float32(np.inf)
+DRAFT_SALT = 1 << 30  # keeps a draft's noise apart from the noise of the draw that checks it
 
 
 def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
@@ -66,13 +67,20 @@ def gumbel_sample(
     pos: Tensor,
     apply_temperature: bool,
     is_drafting: bool,
-    use_fp64: bool = False,
+    logits_cache: Tensor | None = None,
+    logits_cache_col: Tensor | None = None,
+    **unused: Any,
 ) -> Tensor:
     """With the noise of vLLM's float32 kernel, so a seed means the same on a CPU and a GPU."""
-    assert not (apply_temperature or is_drafting)
-    rows = logits.float().contiguous().numpy()
-    noisy = temperature.numpy()[slots.numpy()] > 0
-    return torch.from_numpy(_draw(rows, noisy, seeds.numpy()[slots.numpy()], pos.numpy()))
+    rows, own = logits.float().contiguous().numpy(), temperature.numpy()[slots.numpy()]
+    keys = seeds.numpy()[slots.numpy()]
+    if logits_cache is not None and logits_cache_col is not None:
+        keys ^= int(logits_cache_col) << 32
+        logits_cache[slots, logits_cache_col, : logits.shape[1]] = logits
+    if apply_temperature:
+        rows = rows / np.where(own > 0, own, 1)[:, None]
+    positions = pos.numpy() + is_drafting * DRAFT_SALT
+    return torch.from_numpy(draw(rows, own > 0, keys, positions))
 
 
 @inline
@@ -204,7 +212,7 @@ def _draw_row(row: np.ndarray, noisy: bool, seed: int, position: int) -> int:
 
 
 @kernel(parallel=True)
-def _draw(rows: np.ndarray, noisy: np.ndarray, seeds: np.ndarray, pos: np.ndarray) -> np.ndarray:
+def draw(rows: np.ndarray, noisy: np.ndarray, seeds: np.ndarray, pos: np.ndarray) -> np.ndarray:
     winners = np.empty(len(rows), np.int64)
     for r in numba.prange(len(rows)):
         winners[r] = _draw_row(rows[r], noisy[r], seeds[r], pos[r])

@@ -58,9 +58,10 @@ class CpuWorker(CPUWorker):
         torch.set_num_threads(self.threads)
         config = self.vllm_config
         # These do work between the kernels, which a tape would miss.
-        busy = config.lora_config or config.kv_transfer_config or config.speculative_config
+        busy = config.lora_config or config.kv_transfer_config
         if self.eager and self.parallel_config.world_size == 1 and not busy:
-            for module in self.model_runner.model.modules():
+            models = filter(None, [self.model_runner.model, self.model_runner.get_draft_model()])
+            for module in (each for model in models for each in model.modules()):
                 if type(module) is LlamaModel:
                     _replay(module)
 

@@ -6,11 +6,12 @@ from hashlib import sha256
 from typing import Any
 
 from vllm import SamplingParams
-from vllm.config import ModelConfig
+from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 
 from conformative.options import OptionError, Options
+from conformative_server.engine.lanes import obstacle
 from conformative_server.engine.plan import KEY, Plan, Prompts
 from conformative_server.engine.towers import Towers
 from conformative_server.pair.config import is_pair
@@ -24,14 +25,14 @@ def process_inputs(process: Callable[..., Any], processor: Any, *args: Any, **kw
     request = process(processor, *args, **kwargs)
     if is_pair(processor.model_config):
         try:
-            _admit(request, processor.model_config)
+            _admit(request, processor.vllm_config)
         except OptionError as error:
             raise VLLMValidationError(str(error), parameter=error.field) from None
     return request
 
 
-def _admit(request: EngineCoreRequest, config: ModelConfig) -> None:
-    params, towers = request.params, Towers.of(config)
+def _admit(request: EngineCoreRequest, config: VllmConfig) -> None:
+    params, towers = request.params, Towers.of(config.model_config)
     plan = Plan.of(params, towers)
     _check(params, plan)
     params.top_p = plan.top_p
@@ -46,7 +47,10 @@ def _admit(request: EngineCoreRequest, config: ModelConfig) -> None:
     read: list[Any] = [request.cache_salt, plan.mode, plan.reads_base and plan.base_context]
     prompts, ids = None, request.prompt_token_ids
     if plan.base_prompt and plan.reads_base:
-        prompts = _own_prompts(plan.base_prompt, len(ids), params, towers, config.max_model_len)
+        if feature := obstacle(config):
+            raise OptionError("base_prompt", f"does not work with {feature}")
+        limit = config.model_config.max_model_len
+        prompts = _own_prompts(plan.base_prompt, len(ids), params, towers, limit)
         read += [plan.base_prompt, list(map(int, ids))]
     elif plan.base_context == "plain" and plan.reads_base and not request.resumable:
         prompts = _less_text_markers(ids, towers)
@@ -76,8 +80,6 @@ def _own_prompts(
     text: str, length: int, params: SamplingParams, towers: Towers, limit: int
 ) -> Prompts:
     """The base reads `text`, and the instruct a prompt of `length` tokens."""
-    if towers.instruct.is_hybrid:  # The tower that waits would take filler into its state.
-        raise OptionError("base_prompt", "does not work with models that have recurrent layers")
     ids = towers.encode_for_base(text, max_length=limit)
     if length + params.max_tokens == limit:  # The request takes whatever room there is.
         params.max_tokens = max(1, limit - max(length, len(ids)))

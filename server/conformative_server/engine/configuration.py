@@ -46,7 +46,6 @@ class PairSetup(VerifyAndUpdateConfig):
     def verify_and_update_config(config: VllmConfig) -> None:
         parallel, load_format = config.parallel_config, config.load_config.load_format
         unsupported = {
-            "Speculative decoding": config.speculative_config is not None,
             "VLLM_USE_RUST_FRONTEND=1": envs.VLLM_USE_RUST_FRONTEND,
             "Watermarking": config.watermark_config is not None,
             "--enable-prompt-embeds": config.model_config.enable_prompt_embeds,
@@ -58,6 +57,15 @@ class PairSetup(VerifyAndUpdateConfig):
             f"--runner {config.model_config.runner}": config.model_config.runner_type != "generate",
             f"--load-format {load_format}": load_format not in (*LOAD_FORMATS, "dummy"),
         }
+        if drafts := config.speculative_config:
+            check = drafts.rejection_sample_method
+            unsupported |= {
+                f"Speculation by {drafts.method}": drafts.method not in ("draft_model", "ngram"),
+                f"The rejection sampler {check!r}": check != "standard",
+                "Adaptive verification": drafts.enable_adaptive_verification,
+                "Speculation in a pipeline": parallel.pipeline_parallel_size > 1,
+                "Speculation with recurrent layers": config.model_config.is_hybrid,
+            }
         for feature, requested in unsupported.items():
             if requested:
                 raise UserError(f"{feature} does not work with a conformative pair.")

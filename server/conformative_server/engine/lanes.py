@@ -17,10 +17,18 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import subclass_attention_backend_with_overrides
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.worker.gpu.input_batch import InputBatch
+
+
+def obstacle(config: VllmConfig) -> str | None:
+    """What keeps the towers in step, if anything does."""
+    if config.model_config.is_hybrid:  # The tower that waits would take filler into its state.
+        return "models that have recurrent layers"
+    return "speculative decoding" if config.speculative_config else None
 
 
 class Wait(NamedTuple):

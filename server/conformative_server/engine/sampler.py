@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import ceil
+from typing import Any, override
 
 import numpy as np
 import torch
@@ -25,8 +26,6 @@ from conformative_server.pair.sizing import CHUNK_SCORES
 
 
 class PairSampler(Sampler):
-    base_logits: Tensor | None = None  # this step's, if any request reads the base
-
     def __init__(
         self,
         sampler: Sampler,
@@ -46,102 +45,111 @@ class PairSampler(Sampler):
         self.unknown_to_base = self.control_ids >= vocabulary.num_shared
         self.mix_base_ = mix_base_ if device.type == "cpu" else fused_mix_base_
 
+    @override
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         super().add_request(req_idx, sampling_params)
         self.needs_logits_processing[req_idx] = True  # so that we always get a float32 copy
         self.sampling_states.min_p.np[req_idx] = 0  # vLLM would apply it before we could mix
         self.sampling_states.top_p.np[req_idx] = max(sampling_params.top_p, MIN_MASS)
 
+    def begin_step(self, logits: Tensor, base_logits: Tensor | None, batch: InputBatch) -> None:
+        """`base_logits` is None if no request reads the base."""
+        self._base_logits, self._offset = base_logits, logits.storage_offset()
+        self._slots_np = batch.idx_mapping_np.repeat(np.diff(batch.cu_num_logits_np))
+        self.failures = logits.new_zeros(len(logits), dtype=torch.int32)
+
+    def end_step(self) -> Tensor:  # [num_rows]
+        """For each row 0, or why it had no token to draw."""
+        self._base_logits = None
+        return self.failures
+
+    @override
     def __call__(self, logits: Tensor, batch: InputBatch) -> SamplerOutput:
         """Sample a chunk of rows at a time: the KV cache gets what the peak of memory leaves."""
-        self._logprobs_dims = super().get_logprobs_dims(batch.idx_mapping_np)
         # Sampling masks of different widths cannot be joined.
         count = 1 if self.return_sampling_mask else ceil(logits.numel() / CHUNK_SCORES)
         outputs = []
         for i in range(count):
-            self._rows = rows = slice(i * len(logits) // count, (i + 1) * len(logits) // count)
-            output = super().__call__(logits[rows], part(batch, rows) if count > 1 else batch)
-            counted = 0 if output.num_nans is None else output.num_nans
-            codes = torch.where(self._peaks.isneginf(), NO_TOKEN, NOT_FINITE)
-            outputs.append(replace(output, num_nans=codes.where(~self._peaks.isfinite(), counted)))
-        self.base_logits = None
-        return _joined(outputs)
+            rows = slice(i * len(logits) // count, (i + 1) * len(logits) // count)
+            outputs.append(
+                super().__call__(logits[rows], part(batch, rows) if count > 1 else batch)
+            )
+        return with_failures(_joined(outputs), self.end_step())
 
+    @override
     def get_logprobs_dims(self, idx_mapping_np: np.ndarray) -> tuple[int, int] | None:
-        return self._logprobs_dims  # the whole batch's, so that the chunks' can be joined
+        """The whole batch's, so that the chunks' can be joined."""
+        return super().get_logprobs_dims(self._slots_np)
 
-    def sample(
-        self,
-        logits: Tensor,  # [num_rows, vocab], of the chunk `self._rows`
-        expanded_idx_mapping: Tensor,  # the same as `idx_mapping`, since nothing is speculated
-        idx_mapping: Tensor,  # [num_rows], each row's slot
-        idx_mapping_np: np.ndarray,
-        pos: Tensor,
-        input_ids: Tensor,
-        expanded_local_pos: Tensor,
-        seq_lens_upper_bound_np: np.ndarray,
-        return_logprobs: bool = False,
-    ) -> tuple[Tensor, Tensor]:
+    @override
+    def sample(self, logits: Tensor, *batch: Any, **_: Any) -> tuple[Tensor, Tensor]:
         """The sampled ids, and the scores whose softmax they were drawn from."""
-        scores = self.apply_sampling_params(
-            logits,
-            expanded_idx_mapping,
-            idx_mapping,
-            idx_mapping_np,
-            pos,
-            input_ids,
-            expanded_local_pos,
-            seq_lens_upper_bound_np,
-            skip_top_k_top_p=True,
-        )
-        slots = self.slots
-        weight = slots.weight.gpu[idx_mapping]
-        if self.spans:
-            generated = pos >= self.req_states.prefill_len.gpu[idx_mapping]
-            inside = self.spans.advance(idx_mapping, pos, input_ids, generated, 1)
-            weight *= ~inside | slots.mix_reasoning.gpu[idx_mapping]
-
-        mixes, first = slots.weight.np[idx_mapping_np] > 0, slots.mix_first.np[idx_mapping_np]
-        if (mixes & first).any():
-            self._mix(scores, logits, weight * slots.mix_first.gpu[idx_mapping], idx_mapping)
-        self._peaks = clear_dead_rows_(scores)
-        scores = self._truncate(scores, idx_mapping, idx_mapping_np)
-        if (mixes & ~first).any():
-            self._mix(scores, logits, weight * ~slots.mix_first.gpu[idx_mapping], idx_mapping)
-            self._peaks = clear_dead_rows_(scores).where(self._peaks.isfinite(), self._peaks)
-
+        scores, states = self.apply_sampling_params(logits, *batch), self.sampling_states
+        slots, _, _, positions, *_ = batch
         sampled = gumbel_sample(
             scores,
-            idx_mapping,
-            self.sampling_states.temperature.gpu,
-            self.sampling_states.seeds.gpu,
-            pos,
+            slots,
+            states.temperature.gpu,
+            states.seeds.gpu,
+            positions,
             apply_temperature=False,
             is_drafting=False,
             use_fp64=self.use_fp64_gumbel,
         )
         return sampled, scores
 
-    def _mix(self, scores: Tensor, logits: Tensor, weight: Tensor, idx_mapping: Tensor) -> None:
-        assert self.base_logits is not None
-        keep = self.slots.keep_control.gpu[idx_mapping, None] | self.unknown_to_base
-        base = self.base_logits[self._rows]
-        self.mix_base_(scores, logits, base, self.num_shared, weight, self.control_ids, keep)
+    @override
+    def apply_sampling_params(self, logits: Tensor, *batch: Any) -> Tensor:
+        """One decoding step up to the draw, for some of this step's rows."""
+        slots, _, _, positions, token_ids, *_ = batch
+        first_row = (logits.storage_offset() - self._offset) // logits.stride(0)
+        rows, plans = slice(first_row, first_row + len(logits)), self.slots
+        slots_np = self._slots_np[rows]
 
-    def _truncate(self, scores: Tensor, idx_mapping: Tensor, idx_mapping_np: np.ndarray) -> Tensor:
-        """Min-p, top-k, top-p, typical sampling, then XTC, each on what the one before has left."""
-        if self.slots.min_p.np[idx_mapping_np].any():
-            apply_min_p(scores, idx_mapping, self.slots.min_p.gpu)
-        scores = self.sampling_states.apply_top_k_top_p(scores, idx_mapping, idx_mapping_np)
-        typical = np.flatnonzero(self.slots.typical_p.np[idx_mapping_np] < 1)
-        if len(typical):
-            rows = async_tensor_h2d(typical, device=scores.device)
-            scores[rows] = keep_typical(scores[rows], self.slots.typical_p.gpu[idx_mapping[rows]])
-        if self.slots.xtc_probability.np[idx_mapping_np].any():
-            xtc = self.slots.xtc_threshold, self.slots.xtc_probability
-            threshold, probability = (column.gpu[idx_mapping] for column in xtc)
-            scores = exclude_top_choices(scores, threshold, probability, self.spared_ids)
+        def mix(weight: Tensor) -> None:
+            assert self._base_logits is not None
+            keep = plans.keep_control.gpu[slots, None] | self.unknown_to_base
+            base = self._base_logits[rows]
+            self.mix_base_(scores, logits, base, self.num_shared, weight, self.control_ids, keep)
+
+        scores = super().apply_sampling_params(logits, *batch, skip_top_k_top_p=True)
+        weight = plans.weight.gpu[slots]
+        if self.spans:
+            generated = positions >= self.req_states.prefill_len.gpu[slots]
+            inside = self.spans.advance(slots, positions, token_ids, generated)
+            weight *= ~inside | plans.mix_reasoning.gpu[slots]
+
+        mixes, first = plans.weight.np[slots_np] > 0, plans.mix_first.np[slots_np]
+        if (mixes & first).any():
+            mix(weight * plans.mix_first.gpu[slots])
+        peaks = clear_dead_rows_(scores)
+        scores = self._truncate(scores, slots, slots_np)
+        if (mixes & ~first).any():
+            mix(weight * ~plans.mix_first.gpu[slots])
+            peaks = clear_dead_rows_(scores).where(peaks.isfinite(), peaks)
+        self.failures[rows] = ~peaks.isfinite() * torch.where(
+            peaks.isneginf(), NO_TOKEN, NOT_FINITE
+        )
         return scores
+
+    def _truncate(self, scores: Tensor, slots: Tensor, slots_np: np.ndarray) -> Tensor:
+        """Min-p, top-k, top-p, typical sampling, then XTC, each on what the one before has left."""
+        plans = self.slots
+        if plans.min_p.np[slots_np].any():
+            apply_min_p(scores, slots, plans.min_p.gpu)
+        scores = self.sampling_states.apply_top_k_top_p(scores, slots, slots_np)
+        if len(typical := np.flatnonzero(plans.typical_p.np[slots_np] < 1)):
+            rows = async_tensor_h2d(typical, device=scores.device)
+            scores[rows] = keep_typical(scores[rows], plans.typical_p.gpu[slots[rows]])
+        if plans.xtc_probability.np[slots_np].any():
+            xtc = plans.xtc_threshold.gpu[slots], plans.xtc_probability.gpu[slots]
+            scores = exclude_top_choices(scores, *xtc, self.spared_ids)
+        return scores
+
+
+def with_failures(output: SamplerOutput, failures: Tensor) -> SamplerOutput:  # [num_reqs]
+    counted = 0 if output.num_nans is None else output.num_nans
+    return replace(output, num_nans=failures.where(failures < 0, counted))
 
 
 def part(batch: InputBatch, rows: slice) -> InputBatch:
@@ -162,8 +170,10 @@ def _joined(outputs: list[SamplerOutput]) -> SamplerOutput:
     if len(outputs) == 1:
         return outputs[0]
     logprobs = [o.logprobs_tensors for o in outputs if o.logprobs_tensors]
-    fields = "sampled_token_ids", "num_nans", "num_sampled", "num_rejected"
+    counts = [o.num_nans for o in outputs if o.num_nans is not None]
+    fields = "sampled_token_ids", "num_sampled", "num_rejected"
     return SamplerOutput(
         logprobs_tensors=LogprobsTensors.cat(logprobs) if logprobs else None,
+        num_nans=torch.cat(counts) if counts else None,
         **{name: torch.cat([getattr(o, name) for o in outputs]) for name in fields},
     )

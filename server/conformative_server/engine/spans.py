@@ -35,11 +35,10 @@ class SpanTracker:
         positions: Tensor,  # [num_rows]
         token_ids: Tensor,  # [num_rows], at those positions
         generated: Tensor,  # [num_rows] bool: `add_request` has not seen that token
-        max_rows: int,  # of one request
     ) -> Tensor:  # [num_rows] bool
         """Whether the token after each row's lies inside a span."""
         states, kinds = self._states.gpu, self._kinds[token_ids.clamp(0, len(self._kinds) - 1)]
-        for _ in range(max_rows):  # Each pass settles one more of a request's rows.
+        for _ in range(self._depth - 1):  # Each pass settles one more of a request's rows.
             before = states[slots, (positions - 1) % self._depth]
             after = self._moves[kinds, before].where(generated, before)
             states[slots, positions % self._depth] = after

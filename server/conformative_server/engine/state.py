@@ -16,13 +16,14 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm.v1.worker.utils import AttentionGroup
 
 from conformative_server import hooks
-from conformative_server.engine.lanes import Lane
+from conformative_server.engine.lanes import Lane, obstacle
 from conformative_server.engine.plan import Plan
 from conformative_server.engine.readings import Readings
 from conformative_server.engine.sampler import PairSampler, part
 from conformative_server.engine.slots import Slots
 from conformative_server.engine.spans import SpanTracker
 from conformative_server.engine.towers import Towers
+from conformative_server.engine.verifier import Verifier
 
 
 class PairState(DefaultModelState):
@@ -46,7 +47,7 @@ class PairState(DefaultModelState):
 
         # Only `base_prompt` parts the towers' positions, and only `base_only` idles the instruct.
         exposed = towers.pair.expose_base
-        parted = exposed and not self.model_config.is_hybrid
+        parted = exposed and not obstacle(vllm_config)
         self.lanes = {tower: self._lane(tower) for tower in ("instruct", "base") if parted}
         self.towers_that_may_idle = ["base", "instruct"] if exposed else ["base"]
         # A pipeline's stage sends both towers' activations on.
@@ -70,9 +71,10 @@ class PairState(DefaultModelState):
             lane.bind(table, self.readings.block_size)
 
     @override
-    def custom_sampler(self, sampler: Sampler) -> tuple[PairSampler, None]:
+    def custom_sampler(self, sampler: Sampler) -> tuple[PairSampler, Verifier | None]:
         self.sampler = PairSampler(sampler, self.slots, self.spans, self.vocabulary)
-        return self.sampler, None
+        drafts = self.vllm_config.speculative_config
+        return self.sampler, drafts and Verifier(self.sampler, drafts, self.device)
 
     @override
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
@@ -141,15 +143,16 @@ class PairState(DefaultModelState):
     def compute_sample_logits(self, hidden_states: Tensor) -> Tensor:
         """The logits for vLLM to mask in place. The base's go to the sampler beforehand."""
         rows, num_shared = self.batch.idx_mapping_np, self.vocabulary.num_shared
-        logits = self.model.compute_logits(hidden_states)
+        logits, base = self.model.compute_logits(hidden_states), None
         if self.slots.reads_base[rows].any():
-            self.sampler.base_logits = base = self.model.compute_base_logits(hidden_states)
+            base = self.model.compute_base_logits(hidden_states)
             if self.slots.base_only.np[rows].any():
-                alone = self.slots.base_only.gpu[self.batch.idx_mapping, None]
+                alone = self.slots.base_only.gpu[self.batch.expanded_idx_mapping, None]
                 shared = logits[:, :num_shared]
                 torch.where(alone, base[:, :num_shared], shared, out=shared)
                 logits[:, num_shared:].masked_fill_(alone, -torch.inf)
         logits[:, self.vocabulary.size :] = -torch.inf
+        self.sampler.begin_step(logits, base, self.batch)
         return logits
 
     @override

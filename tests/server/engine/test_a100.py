@@ -75,7 +75,7 @@ def pair(instruct, base, **settings):
 def built(tmp_path_factory):
     root, cases = tmp_path_factory.mktemp("a100"), {}
     # A real tokenizer would take longer to read than a model to build.
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE({"\n": 0}, [])))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE({"\n": 0, "Ċ": 1}, [])))
     for name in FAMILIES:
         folder = write_config(root, name)
         if name == "mistral":

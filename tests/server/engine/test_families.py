@@ -29,6 +29,7 @@ LLAMA_3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+NGRAMS = {"method": "ngram", "num_speculative_tokens": 2}
 SOFT_CAPS = {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 8.0}
 HEADS_FILL_WIDTH = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 
@@ -191,7 +192,10 @@ def test_an_architecture_that_we_cannot_serve_is_refused(tmp_path, base, message
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "Speculative"),
+        (
+            {"speculative_config": NGRAMS | {"rejection_sample_method": "block"}},
+            "rejection sampler",
+        ),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
         ({"load_format": "tensorizer"}, "--load-format tensorizer"),
         ({"max_model_len": SHAPE["max_position_embeddings"]}, "beyond the 256 tokens"),

@@ -16,6 +16,8 @@ def llm(tmp_path_factory):
     # Two kinds of layer give two block tables.
     pair = tiny_pair(tmp_path_factory.mktemp("pair"), "mistral", base={"sliding_window": 16})
     limits = {"max_num_batched_tokens": 40, "max_num_seqs": 4}
+    drafts = {"model": pair[0], "num_speculative_tokens": 2, "draft_sample_method": "probabilistic"}
+    limits["speculative_config"] = drafts
     with engine(*pair, enable_prefix_caching=False, **limits) as llm:
         yield llm
 
@@ -42,10 +44,12 @@ def test_each_original_gives_the_same_batch(llm, monkeypatch):
     from vllm.triton_utils import dispatcher
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-    from conformative_server.cpu import batch, mixing, processors, sampling
+    from conformative_server.cpu import batch, mixing, processors, sampling, speculation
 
     expected, unused = run_batch(llm), []
-    for name in (n for m in (batch, mixing, processors, sampling) for n in m.REPLACEMENTS):
+    modules = batch, mixing, processors, sampling, speculation
+    # That one has noise of its own. test_speculation.py holds it to the oracle.
+    for name in (n for m in modules for n in m.REPLACEMENTS if not n.endswith("rejection_sample")):
         original = Counted(dispatcher._registry[name][0])
         assert not isinstance(original.original, dispatcher.KernelOverride), name
         if name.endswith("apply_top_k_top_p"):  # Its Triton kernel cannot be interpreted.
