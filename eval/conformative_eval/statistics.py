@@ -25,13 +25,6 @@ class PairedTest(BaseModel):
     p_two_sided: float
     p_holm: float | None = None  # two-sided, corrected within its family
 
-    def reversed(self) -> PairedTest:
-        """The test of the second less the first."""
-        signed = {name: -getattr(self, name) for name in ("difference", "t", "effect_size")}
-        interval = self.interval and (-self.interval[1], -self.interval[0])
-        update = signed | {"interval": interval, "p_one_tailed": 1 - self.p_one_tailed}
-        return self.model_copy(update=update)
-
 
 def ratio_interval(sums: np.ndarray, weights: np.ndarray) -> Interval | None:
     """A 95% interval for `sums.sum() / weights.sum()`, from resampling prompts.

@@ -53,10 +53,10 @@ def test_the_lead_goes_to_the_most_varied_arm_that_keeps_its_quality(tmp_path, c
     summary, (junk, twin) = conclusion_of(results)
     ahead, behind = (results.scores.sets[arm]["vendi_ngram"].value for arm in ("varied", "plain"))
     assert summary.startswith(
-        f"“varied” is ahead of “plain” in variety of wording, {ahead:.2f} against {behind:.2f}, "
-        f"and on 8 prompts that lead is clear ({ahead - behind:.3f}; 95% interval"
+        f"“varied” is ahead of “plain” in variety of wording ({ahead:.2f} against {behind:.2f}), "
+        f"and on 8 prompts that difference of {ahead - behind:.3f} is clear (p = "
     )
-    assert summary.endswith("It shows no marked loss in finished texts.")
+    assert summary.endswith("It shows no marked loss of quality (finished texts).")
     assert junk.endswith("It does markedly worse in finished texts (0.000 against 1.000).")
     assert "could be chance" in twin
     assert summary in capsys.readouterr().out
@@ -66,13 +66,13 @@ def test_the_lead_goes_to_the_most_varied_arm_that_keeps_its_quality(tmp_path, c
     for comparison in results.experiments["arms"].length_matched:
         comparison.test.p_holm = 0.5
     assert "not clear once the texts are cut to equal lengths" in conclusion_of(results).summary
+    results.experiments["arms"].diversity[0].test.p_holm = 0.5
+    assert re.match(r"“varied” is ahead .* could be chance", conclusion_of(results).summary)
 
 
 def test_a_hypothesis_that_fails_is_told_the_right_way_round(tmp_path):
     summary = conclusion_of(write_report(tmp_path, ["varied", "plain"])).summary
-    assert summary.startswith("“varied” is ahead of “plain”")
-    lead, low, high = map(float, re.search(r"\((\S+); .* (\S+) to (\S+)\)", summary).groups())
-    assert 0 < low < lead < high
+    assert re.match(r"“plain” is behind “varied” .* difference of 0\.\d+ is clear", summary)
 
 
 def test_one_arm_alone_claims_nothing(tmp_path):

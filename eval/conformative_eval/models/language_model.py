@@ -14,13 +14,16 @@ from conformative_eval.models.batches import DEVICE, batches
 from conformative_eval.texts import Text
 
 _MAX_WINDOW = 4096  # bounds the memory that the logits take
+_DTYPE = "float32" if DEVICE.type == "cpu" else "auto"  # Most processors only emulate 16 bits.
 
 
 class LanguageModel:
     def __init__(self, name: str) -> None:
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model: Any = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False)
+            model: Any = AutoModelForCausalLM.from_pretrained(
+                name, dtype=_DTYPE, trust_remote_code=False
+            )
         except ValueError as error:
             raise UserError(f"cannot load the reference model {name}: {error}") from None
         self._model = model.to(DEVICE).eval()

@@ -15,7 +15,7 @@ from conformative_eval.texts import Text
 DIFFERENCES = (
     "A row with two names shows the first less the second, prompt by prompt: the dot is the mean, "
     "the bar its 95% interval, and each tick one prompt. A filled blue dot is a clear difference. "
-    "A hollow one could be chance. Making many comparisons raises the bar for each, so a dot can "
+    "A hollow one could be chance. Each test is stricter when there are many, so a dot can "
     "be hollow although its interval misses zero."
 )
 
@@ -49,7 +49,10 @@ def write_report(results: Results, texts: Mapping[str, Sequence[Text]], out: Pat
 def terminal_report(results: Results) -> str:
     experiments = results.experiments.values()
     tests = [tests_table(found.title, found.diversity) for found in experiments if found.diversity]
-    ends = [f"{found.title}: {conclude(found, results).summary}\n" for found in experiments]
+    ends = []
+    for found in experiments:
+        summary, remarks = conclude(found, results)
+        ends += [found.title, summary, *(f"- {remark}" for remark in remarks), ""]
     return "\n".join(map(str, [*_summary_tables(results, intervals=False), *tests, *ends]))
 
 

@@ -17,42 +17,39 @@ class Conclusion(NamedTuple):
 
 
 def conclude(found: Findings, results: Results) -> Conclusion:
-    """The lead goes to the most diverse arm that gains clearly within the loss allowed, if any."""
+    """First comes the most diverse arm that gains within the loss allowed, clearly if any does."""
     scores, tested = results.scores, [c for c in found.diversity if c.test]
     if not tested:
         return Conclusion(_untested(found, scores), [])
     metric = min((c.metric for c in tested), key=_BEST_FIRST.index)
-    leads = [c.leader_first() for c in tested if c.metric == metric]
+    tested = [c for c in tested if c.metric == metric]
 
-    def rank(lead: Comparison) -> tuple[bool, float, float]:
-        goal = Goal(lead.second, metric)
-        stands = lead.is_clear and not goal.breaches(scores, lead.first)
-        ahead, behind = (goal.diversity_of(scores, arm) for arm in (lead.first, lead.second))
-        return stands, ahead, -behind
+    def rank(c: Comparison) -> tuple[bool, bool, float, float]:
+        goal = Goal(c.second, metric)
+        gains = c.is_ahead and not goal.breaches(scores, c.first)
+        first, second = (goal.diversity_of(scores, arm) for arm in (c.first, c.second))
+        return gains, gains and c.is_clear, first, -second
 
-    def told(lead: Comparison) -> str:
-        matched = [c.leader_first() for c in found.length_matched if c.test]
-        sentences = [lead_sentence(lead, scores)]
-        if lead.is_clear and any(c.metric == metric for c in matched):
-            holds = any(c.is_clear and c.claim == lead.claim for c in matched)
-            sentences += ["It is not clear once the texts are cut to equal lengths."] * (not holds)
-        cost = cost_sentence(Goal(lead.second, metric), lead.first, results, found.quality)
+    def told(c: Comparison) -> str:
+        sentences = [lead_sentence(c, scores)]
+        matched = next((m for m in found.length_matched if m.claim == c.claim and m.test), c)
+        if c.is_clear and not (matched.is_clear and matched.is_ahead == c.is_ahead):
+            sentences.append("That is not clear once the texts are cut to equal lengths.")
+        cost = cost_sentence(Goal(c.second, metric), c.first, results, found.quality)
         return " ".join([*sentences, cost])
 
-    best, *others = sorted(leads, key=rank, reverse=True)
-    return Conclusion(told(best), list(map(told, others)))
+    summary, *remarks = map(told, sorted(tested, key=rank, reverse=True))
+    return Conclusion(summary, remarks)
 
 
-def lead_sentence(lead: Comparison, scores: Scores, subject: str = "") -> str:
-    """`lead` has a test, and its first arm is ahead."""
-    assert lead.test
-    size = number(lead.test.difference)
-    if lead.test.interval:
-        size += "; 95% interval {} to {}".format(*map(number, lead.test.interval))
+def lead_sentence(c: Comparison, scores: Scores, subject: str = "") -> str:
+    assert c.test
+    place = "ahead of" if c.is_ahead else "behind"
+    sureness = "is clear" if c.is_clear else "could be chance"
     return (
-        f"{subject or quoted(lead.first)} is ahead of {quoted(lead.second)} in "
-        f"{versus(scores, lead.metric, lead.first, lead.second)}, and on {lead.test.num_prompts} "
-        f"prompts that lead {'is clear' if lead.is_clear else 'could be chance'} ({size})."
+        f"{subject or quoted(c.first)} is {place} {quoted(c.second)} in "
+        f"{versus(scores, c.metric, c.first, c.second)}, and on {c.test.num_prompts} prompts that "
+        f"difference of {number(abs(c.test.difference))} {sureness} (p = {c.test.p_holm:.2g})."
     )
 
 
@@ -62,20 +59,25 @@ def cost_sentence(goal: Goal, arm: str, results: Results, quality: Iterable[Comp
     large, losses = goal.breaches(scores, arm), goal.losses(scores, arm)
     tests = [c for c in quality if {c.first, c.second} == {arm, goal.baseline}]
     clear = {test.metric for test in tests if test.is_clear}
-    worse = [m for m, loss in losses.items() if m in large or (m in clear and loss > 0)]
-    if worse:
-        costs = listed(versus(scores, metric, arm, goal.baseline, "{} ({})") for metric in worse)
-        sentence = f"It does {'markedly' if large else 'a little'} worse in {costs}"
+    small = [m for m, loss in losses.items() if m in clear and m not in large and loss > 0]
+    costs = [
+        f"{degree} worse in {listed(versus(scores, m, arm, goal.baseline) for m in metrics)}"
+        for degree, metrics in (("markedly", [*large]), ("a little", small))
+        if metrics
+    ]
+    if costs:
+        sentence = f"It does {', and '.join(costs)}"
     elif losses:
-        sentence = f"It shows no marked loss in {listed((MEANINGS[m].title for m in losses), 'or')}"
+        measured = ", ".join(MEANINGS[metric].title for metric in losses)
+        sentence = f"It shows no marked loss of quality ({measured})"
     else:
         sentence = "Its quality was not measured"
     own, other = (_work(results.settings.get(name, {})) for name in (arm, goal.baseline))
     added = [work for work in own if work not in other]
-    return sentence + f", and it {listed(added)}" * bool(added) + "."
+    return f"{sentence}, and it {listed(added)}." if added else f"{sentence}."
 
 
-def versus(scores: Scores, metric: str, arm: str, other: str, form: str = "{}, {}") -> str:
+def versus(scores: Scores, metric: str, arm: str, other: str, form: str = "{} ({})") -> str:
     values = (scores.sets[name][metric].value for name in (arm, other))
     shown = ("no value" if value is None else number(value) for value in values)
     return form.format(MEANINGS[metric].title, " against ".join(shown))
@@ -85,9 +87,9 @@ def quoted(arm: str) -> str:
     return f"\N{LEFT DOUBLE QUOTATION MARK}{arm}\N{RIGHT DOUBLE QUOTATION MARK}"
 
 
-def listed(items: Iterable[str], joint: str = "and") -> str:
-    *first, last = [*items] or [""]
-    return f"{', '.join(first)} {joint} {last}" if first else last
+def listed(items: Iterable[str]) -> str:
+    *first, last = items
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def _untested(found: Findings, scores: Scores) -> str:

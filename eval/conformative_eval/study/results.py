@@ -24,11 +24,9 @@ class Comparison(BaseModel):
         """Whether it is significant, in either direction, within its family."""
         return bool(self.test and self.test.p_holm is not None and self.test.p_holm < ALPHA)
 
-    def leader_first(self) -> Comparison:
-        if not self.test or self.test.difference >= 0:
-            return self
-        turned = {"first": self.second, "second": self.first, "test": self.test.reversed()}
-        return self.model_copy(update=turned)
+    @property
+    def is_ahead(self) -> bool:
+        return bool(self.test and self.test.difference > 0)
 
 
 class Findings(BaseModel):

@@ -84,7 +84,7 @@ def _fault(gain: Comparison, scores: Scores, goal: Goal) -> str | None:
         return f"{had}, but {_lost(breaches, goal)}"
     if not gain.test:
         return f"{had}, which cannot be tested: {gain.reason}"
-    if gain.test.difference <= 0:
+    if not gain.is_ahead:
         return f"{had}, which is no gain"
     return None if gain.is_clear else f"{had}, a gain that could be chance"
 
