@@ -50,7 +50,7 @@ def conclusion_of(results):
 
 def test_the_lead_goes_to_the_most_varied_arm_that_keeps_its_quality(tmp_path, capsys):
     results = write_report(tmp_path, VOCABULARIES)
-    summary, (junk, twin) = conclusion_of(results)
+    summary, (twin, junk) = conclusion_of(results)
     ahead, behind = (results.scores.sets[arm]["vendi_ngram"].value for arm in ("varied", "plain"))
     assert summary.startswith(
         f"“varied” is ahead of “plain” in variety of wording ({ahead:.2f} against {behind:.2f}), "

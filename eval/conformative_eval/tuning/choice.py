@@ -46,7 +46,7 @@ def decide(
     misses = [_near_miss(name, families[name], sweep, goal) for name in short.closest]
     if not held:
         advice = "Keep your settings: nothing was more varied within the loss of quality allowed."
-        return Verdict(goal.baseline, [" ".join([advice, *misses[:1]]), *misses[1:]], [])
+        return Verdict(goal.baseline, _opening(advice, misses), [])
 
     scores = held.scores
     ranked = sorted(short.finalists, key=lambda name: -goal.diversity_of(scores, name))
@@ -55,7 +55,7 @@ def decide(
     failures = [f"The finalist {quoted(name)} {fault}." for name, fault in faults.items() if fault]
     if not (standing := [gain for gain in gains if not faults[gain.first]]):
         advice = "Nothing was confirmed: keep your settings, or tune on more prompts."
-        return Verdict(goal.baseline, [f"{advice} {failures[0]}", *failures[1:], *misses], gains)
+        return Verdict(goal.baseline, _opening(advice, failures + misses), gains)
 
     (lead, *rivals), quality = standing, next(iter(held.experiments.values())).quality
     advice = "Use" if families[lead.first] == "mixed" else "Plain sampling wins: use"
@@ -64,6 +64,10 @@ def decide(
     duels = compare(scores, [(lead.first, rival.first) for rival in rivals], [goal.diversity])
     remarks = [lead_sentence(duel, scores) for duel in duels if duel.test]
     return Verdict(lead.first, [" ".join(summary), *remarks, *failures, *misses], gains + duels)
+
+
+def _opening(advice: str, reasons: list[str]) -> list[str]:
+    return [" ".join([advice, *reasons[:1]]), *reasons[1:]]
 
 
 def _near_miss(name: str, family: str, scores: Scores, goal: Goal) -> str:
@@ -79,7 +83,7 @@ def _near_miss(name: str, family: str, scores: Scores, goal: Goal) -> str:
 
 
 def _fault(gain: Comparison, scores: Scores, goal: Goal) -> str | None:
-    had = f"had {_diversity(gain.first, scores, goal)} on {scores.num_prompts} held-out prompts"
+    had = f"had, on {scores.num_prompts} held-out prompts, {_diversity(gain.first, scores, goal)}"
     if breaches := goal.breaches(scores, gain.first):
         return f"{had}, but {_lost(breaches, goal)}"
     if not gain.test:
@@ -90,7 +94,7 @@ def _fault(gain: Comparison, scores: Scores, goal: Goal) -> str | None:
 
 
 def _diversity(name: str, scores: Scores, goal: Goal) -> str:
-    return versus(scores, goal.diversity, name, goal.baseline, "{} at {}")
+    return versus(scores, goal.diversity, name, goal.baseline, "{} at {} for your settings")
 
 
 def _lost(breaches: Mapping[str, float], goal: Goal) -> str:

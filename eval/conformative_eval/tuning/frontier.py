@@ -13,30 +13,34 @@ from conformative_eval.study.goal import sign
 from conformative_eval.tuning.grid import BASELINE
 from conformative_eval.tuning.stages import Tuning
 
-_STYLES = {  # by family: the legend, the marker and line, and the colour
+_STYLES = {  # by family: the legend, the marker, and the colour
     "mixed": ("mix or spread", "o", BLUE),
-    "temperature": ("temperature", "s-", RED),
-    "min-p": ("min-p", "^-", GREEN),
+    "temperature": ("temperature", "s", RED),
+    "min-p": ("min-p", "^", GREEN),
     "plain": ("other plain", "v", GREY),
     "baseline": ("your settings", "D", "black"),
 }
+_CURVES = ("temperature", "min-p")
 # Half of the width and height that each takes up, in points.
-_LABEL_PT, _MARKER_PT, _RING_PT = np.array([6, 4.5]), 2, 7
+_LABEL_PT, _MARKER_PT, _RING_PT = np.array([6.5, 5]), 2.5, 7
 _DIRECTIONS = 16
 _KEY: dict[str, Any] = {"fontsize": 8, "handlelength": 1.2, "columnspacing": 1, "markerscale": 0.8}
 
 
 def frontier_panels(tuning: Tuning) -> list[Panel]:
+    """One for each measure of quality on which the settings differ."""
+    sets = [tuning.sweep.scores.sets[name] for name in tuning.families]
     return [
         Panel(MEANINGS[metric], partial(_draw, tuning, metric), 3, left_in=0.55, bottom_in=1.05)
         for metric in tuning.max_loss
+        if len({measures[metric].value for measures in sets}) > 1
     ]
 
 
 def label_places(points: np.ndarray, radii: np.ndarray, size: np.ndarray) -> Iterator[np.ndarray]:
     """For each point, the nearest place within `size` that no marker or earlier label takes."""
     turns = np.exp(2j * np.pi * np.arange(_DIRECTIONS) / _DIRECTIONS)
-    steps = np.outer(np.arange(8, size.max(), 4), turns).ravel()
+    steps = np.outer(np.arange(10, size.max(), 4), turns).ravel()
     offsets = np.column_stack([steps.real, steps.imag])
     taken, extents = points, np.column_stack([radii, radii])
     for point in points:
@@ -56,11 +60,13 @@ def _draw(tuning: Tuning, metric: str, axes: Axes) -> None:
 
     def mark(names: list[str], label: str, shape: str, **style: Any) -> None:
         if shown := [points[name] for name in names if name in points]:
-            axes.plot(*np.transpose(shown), shape, label=label, linewidth=0.7, **style)
+            axes.plot(*np.transpose(shown), shape, label=label, **style)
 
     for family, (label, shape, colour) in _STYLES.items():
         names = [name for name in points if tuning.families[name] == family]
-        mark(names, label, shape, color=colour, markersize=4)
+        mark(names, label, shape, color=colour, markersize=3.5)
+        if family in _CURVES:
+            mark(names, "", "-", color=colour, linewidth=3, alpha=0.12, zorder=0.5)
     ring = {"color": "black", "fillstyle": "none", "markersize": 2 * _RING_PT - 2}
     mark(tuning.finalists, "finalist", "o", **ring)
     star = {"color": "gold", "markeredgecolor": "black", "markeredgewidth": 0.5, "zorder": 1}
@@ -82,7 +88,7 @@ def _draw(tuning: Tuning, metric: str, axes: Axes) -> None:
     places = label_places(at, radii, np.multiply(axes.bbox.size, scale))
     for name, offset in zip(points, list(places) - at, strict=True):
         colour = _STYLES[tuning.families[name]][2]
-        line = {"arrowstyle": "-", "color": colour, "linewidth": 0.3, "shrinkA": 0, "shrinkB": 2}
+        line = {"arrowstyle": "-", "color": colour, "linewidth": 0.5, "shrinkA": 0, "shrinkB": 2}
         style: dict[str, Any] = {"color": colour, "fontsize": 7.5, "ha": "center", "va": "center"}
         text = str(list(tuning.families).index(name) + 1)
         axes.annotate(text, points[name], offset, "data", "offset points", line, **style)

@@ -18,8 +18,9 @@ from conformative_eval.tuning.stages import Tuning
 
 _CAPTION = (
     "Each point is a setting, and its number is its row in the table below. Further right is more "
-    "varied, and further up is better. A setting in the grey area loses more than is allowed. The "
-    "finalists, the best mix and the best plain setting, are tried again on held-out prompts."
+    "varied, and further up is better. A setting in the grey area loses more than is allowed. Pale "
+    "lines follow plain sampling as its temperature rises. The finalists, the best mix and the "
+    "best plain setting, are tried again on prompts that were held out."
 )
 
 
@@ -66,7 +67,7 @@ def _sweep_table(tuning: Tuning) -> Table:
         if name == tuning.recommended:
             return "recommended"
         if breaches := goal.breaches(scores, name):
-            return f"fails {', '.join(breaches)}"
+            return f"fails {' and '.join(breaches)}"
         return "finalist" if name in tuning.finalists else ""
 
     rows = [
