@@ -7,13 +7,8 @@ from conformative import UserError
 from conformative_server.decoding.roles import Spans, Vocabulary
 from conformative_server.pair.markers import text_markers
 
-# vLLM's tool parsers have no common name for their markers.
-TOOL_CALLS = {
-    "<tool_call>": "</tool_call>",
-    "<|tool_call>": "",
-    "[TOOL_CALLS]": "",
-    "<|python_tag|>": "",
-}
+# A tool call goes on after each of these. vLLM's tool parsers have no common name for them.
+IN_CALLS = "<tool_call>", "<|tool_call>", '<|"|>', "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"
 PRIVATE_USE = 0xF0000  # Characters from here on stand for control tokens: no text spells those.
 
 
@@ -39,10 +34,10 @@ def read_vocabulary(
             "Name a base with the same tokenizer."
         )
 
-    calls = {k: v for k, v in TOOL_CALLS.items() if k in instruct.get_added_vocab()}
+    calls = dict.fromkeys(instruct.get_added_vocab().keys() & IN_CALLS, "")
     spans, role_markers = {**calls, **(reasoning or {})}, text_markers(instruct)
     # Some tokenizers add plain text too, such as runs of spaces or HTML tags.
-    markup = "".join((str(instruct.chat_template), *spans, *spans.values()))
+    markup = "".join((str(instruct.chat_template), *spans, *spans.values(), "</tool_call>"))
     control = foreign | set(stop_ids)
     control |= {
         i for i, t in added.items() if t.special or (t.content.strip() and t.content in markup)
