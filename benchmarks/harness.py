@@ -1,6 +1,7 @@
 """A real server in a child process, for the benchmarks and the tests."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from typing import Any
@@ -38,7 +39,9 @@ class Server(LocalServer):
         return [parent, *parent.children(recursive=True)]
 
     def engine(self) -> psutil.Process:
-        return next(p for p in self.processes() if "EngineCore" in " ".join(p.cmdline()))
+        """By the log, since vLLM cannot always give the process its title."""
+        pid = int(re.findall(r"\(EngineCore\S* pid=(\d+)\)", self.log)[-1])
+        return next(process for process in self.processes() if process.pid == pid)
 
     def memory_mb(self) -> float:
         """Proportional set size, so that pages which the processes share count once."""
