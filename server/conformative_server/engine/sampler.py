@@ -82,7 +82,7 @@ class PairSampler(Sampler):
         return super().get_logprobs_dims(self._slots_np)
 
     @override
-    def sample(self, logits: Tensor, *batch: Any, **_: Any) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, *batch: Any, **unused: Any) -> tuple[Tensor, Tensor]:
         """The sampled ids, and the scores whose softmax they were drawn from."""
         scores, states = self.apply_sampling_params(logits, *batch), self.sampling_states
         slots, _, _, positions, *_ = batch
