@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
-from conformative.validation import first_problem
+from conformative.validation import Table, first_problem
 
 # vLLM's request schema turns a boolean in `vllm_xargs` into 0 or 1.
 Switch = Annotated[bool, BeforeValidator(lambda v: bool(v) if v in (0, 1) else v)]
@@ -20,9 +20,7 @@ XTC_THRESHOLD = 0.1  # SillyTavern's default
 MAX_AVOIDED = 1024  # texts that one request is compared with
 
 
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
-
+class Options(Table, strict=True):
     gamma: Gamma = Field(
         default=0.5,
         description="Weight of the instruct model: 1 is ordinary sampling, lower is more diverse.",

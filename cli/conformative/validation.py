@@ -13,12 +13,12 @@ class Table(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @classmethod
-    def parse(cls, values: dict[str, Any], place: str) -> Self:
+    def parse(cls, values: dict[str, Any], place: str | None = None) -> Self:
         """Raises `UserError` naming the first bad key."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise UserError(f"{place}: {describe(error)}.") from None
+            raise UserError(f"{place}: {describe(error)}." if place else describe(error)) from None
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:

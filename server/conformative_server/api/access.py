@@ -2,14 +2,15 @@
 
 import os
 from argparse import Namespace
+from contextlib import suppress
 from hashlib import sha256
-from ipaddress import ip_address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from secrets import compare_digest
 
 from starlette.datastructures import URL, Headers
-from starlette.responses import Response
+from starlette.responses import JSONResponse
 from starlette.routing import get_route_path
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from conformative import UserError
 from conformative_server.api.errors import refusal
@@ -27,7 +28,7 @@ def api_keys(args: Namespace) -> list[str]:
     keys = args.api_key or ([os.environ[KEY_VARIABLE]] if KEY_VARIABLE in os.environ else [])
     if not all(key and key.strip() for key in keys):
         raise UserError(f"The API key is empty. Give {KEY_VARIABLE} a value, or unset it.")
-    local = args.uds or _is_loopback(args.host or "")
+    local = args.uds or ((address := _address(args.host or "")) and address.is_loopback)
     if not (keys or local or os.environ.get(NO_KEY_VARIABLE) == "1"):
         raise UserError(
             f"Other machines can reach {args.host or 'every interface'}, and no key is set. "
@@ -40,15 +41,10 @@ def api_keys(args: Namespace) -> list[str]:
 class Access:
     """Closed unless listed above, so a route that vLLM adds later needs the key too."""
 
-    def __init__(self, app: ASGIApp, args: Namespace) -> None:
-        self.app, self.origins = app, args.allowed_origins
-        self.digests = [_digest(key) for key in api_keys(args)]
+    def __init__(self, args: Namespace) -> None:
+        self.origins, self.digests = args.allowed_origins, [_digest(k) for k in api_keys(args)]
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refused = None if scope["type"] == "lifespan" else self._refusal(scope)
-        await (refused or self.app)(scope, receive, send)
-
-    def _refusal(self, scope: Scope) -> Response | None:
+    def __call__(self, scope: Scope) -> JSONResponse | None:
         path, headers = get_route_path(scope), Headers(scope=scope)
         if path in PROBES or path in PAGES or path.startswith(ASSETS):
             return None
@@ -69,8 +65,7 @@ class Access:
         """Any site can point its own name at this machine, so a name proves no common origin."""
         if origin in self.origins or "*" in self.origins:
             return True
-        host = url.hostname or ""
-        return origin.partition("://")[2] == url.netloc and (host == "localhost" or _is_ip(host))
+        return origin.partition("://")[2] == url.netloc and bool(_address(url.hostname or ""))
 
 
 def _digest(key: str) -> bytes:
@@ -78,13 +73,7 @@ def _digest(key: str) -> bytes:
     return sha256(key.encode()).digest()
 
 
-def _is_ip(host: str) -> bool:
-    try:
-        ip_address(host)
-    except ValueError:
-        return False
-    return True
-
-
-def _is_loopback(host: str) -> bool:
-    return host == "localhost" or (_is_ip(host) and ip_address(host).is_loopback)
+def _address(host: str) -> IPv4Address | IPv6Address | None:
+    with suppress(ValueError):
+        return ip_address("127.0.0.1" if host == "localhost" else host)
+    return None

@@ -1,6 +1,7 @@
 """Adds a pair's guards, schema and playground to the FastAPI app that vLLM has built."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,9 @@ from vllm.entrypoints.serve.exception_handling.handlers.http import http_excepti
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
 from conformative.options import Options
-from conformative_server.api import lifecycle, limits
+from conformative_server.api import errors, lifecycle, limits
 from conformative_server.api.access import Access
 from conformative_server.api.cards import Models
-from conformative_server.api.errors import (
-    NameParam,
-    RetryAfter,
-    hide_client_errors,
-    refuse_if_malformed,
-)
 from conformative_server.api.fields import sent_body
 from conformative_server.api.health import Heartbeat
 from conformative_server.pair.config import is_pair
@@ -59,7 +54,7 @@ def init_server(init: Callable[..., None], server: Any, config: Any, **kwargs: A
     engines = (value for name in state if isinstance(value := state[name], EngineClient))
     serves_pair = any(is_pair(engine.model_config) for engine in engines)
     if serves_pair and not (
-        Access in middleware and isinstance(state.openai_serving_models, Models)
+        errors.Gate in middleware and isinstance(state.openai_serving_models, Models)
     ):
         raise RuntimeError("This vLLM set up its server without a pair's options and guards.")
     init(server, config, **kwargs)
@@ -71,7 +66,7 @@ def _extend(app: FastAPI) -> None:
     lifecycle.watch(app, heartbeat)
     _document_options(app)
     _keep_invoked_body(app)
-    hide_client_errors()
+    errors.hide_client_errors()
 
     for path in WITHDRAWN:
         _remove_route(app, path)
@@ -82,15 +77,14 @@ def _extend(app: FastAPI) -> None:
 
     app.exception_handler(HTTPException)(http_exception_handler)
     for crash in AttributeError, LookupError, RecursionError:
-        app.add_exception_handler(crash, refuse_if_malformed)
+        app.add_exception_handler(crash, errors.refuse_if_malformed)
 
     # Innermost, so that refusals are counted in /metrics and readable by the allowed origins.
     app.user_middleware = [
         *(m for m in app.user_middleware if m.cls is not AuthenticationMiddleware),
-        Middleware(RetryAfter),
-        Middleware(NameParam),
-        Middleware(Access, args=app.state.args),
-        Middleware(lifecycle.Availability, heartbeat=heartbeat),
+        Middleware(errors.CompleteRefusals),
+        Middleware(errors.Gate, Access(app.state.args)),
+        Middleware(errors.Gate, partial(lifecycle.unavailable, heartbeat)),
         Middleware(limits.BodyLimit),
     ]
     _rebuild_middleware(app)

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Callable
 from http import HTTPStatus
 from traceback import walk_tb
 
@@ -32,23 +33,19 @@ async def refuse_if_malformed(request: Request, error: Exception) -> JSONRespons
     return refusal(400, f"A field has the wrong type or is nested too deeply: {error}")
 
 
-class RetryAfter:
-    """vLLM's routes build their own error responses, with no way to add a header."""
+class Gate:
+    """Answers with the refusal that `check` gives for a request, if it gives one."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
+    def __init__(self, app: ASGIApp, check: Callable[[Scope], JSONResponse | None]) -> None:
+        self.app, self.check = app, check
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_header(message: Message) -> None:
-            if delay_s := RETRY_AFTER_S.get(message.get("status", 200)):
-                MutableHeaders(scope=message)["Retry-After"] = str(delay_s)
-            await send(message)
-
-        await self.app(scope, receive, send_with_header)
+        refused = None if scope["type"] == "lifespan" else self.check(scope)
+        await (refused or self.app)(scope, receive, send)
 
 
-class NameParam:
-    """vLLM often names a bad field only in its message, or as `body.FIELD`."""
+class CompleteRefusals:
+    """vLLM's lack `Retry-After`, and often name a bad field only in the message, or as `body.X`."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -56,22 +53,22 @@ class NameParam:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start: Message | None = None
 
-        async def send_with_param(message: Message) -> None:
+        async def send_completed(message: Message) -> None:
             nonlocal start
-            if message.get("status") == 400 and _is_json(message):
-                start = message  # held back until the body's length is known
-                return
+            if status := message.get("status"):
+                headers = MutableHeaders(scope=message)
+                if status in RETRY_AFTER_S:
+                    headers["Retry-After"] = str(RETRY_AFTER_S[status])
+                if status == 400 and headers.get("content-type") == JSONResponse.media_type:
+                    start = message  # held back until the body's length is known
+                    return
             if start:
                 message["body"] = _with_param(message["body"], sent_fields(Request(scope)))
                 MutableHeaders(scope=start)["Content-Length"] = str(len(message["body"]))
                 await send(start)
             await send(message)
 
-        await self.app(scope, receive, send_with_param)
-
-
-def _is_json(start: Message) -> bool:
-    return MutableHeaders(scope=start).get("content-type") == JSONResponse.media_type
+        await self.app(scope, receive, send_completed)
 
 
 def _with_param(body: bytes, sent: set[str]) -> bytes:

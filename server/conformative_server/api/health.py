@@ -13,10 +13,6 @@ DEFAULT_STALL_S = 120  # A GPU's slowest step, which compiles a kernel, should b
 INTERVAL_S = 1
 
 
-def max_stall_s() -> int:
-    return setting(STALL_VARIABLE, DEFAULT_STALL_S)
-
-
 class Heartbeat:
     """Keeps asking every engine a question that it answers between steps, or at once if idle.
 
@@ -25,7 +21,8 @@ class Heartbeat:
     """
 
     def __init__(self, engine_client: Any) -> None:
-        self.engines, self.limit_s = engine_client.engine_core, max_stall_s()
+        self.engines = engine_client.engine_core
+        self.limit_s = setting(STALL_VARIABLE, DEFAULT_STALL_S)
         self.asked_at: float | None = None
 
     @property

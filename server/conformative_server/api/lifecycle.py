@@ -8,8 +8,9 @@ from threading import Event
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.responses import JSONResponse
 from starlette.routing import get_route_path
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from conformative_server.api.access import KEY_VARIABLE, PROBES, api_keys
 from conformative_server.api.errors import refusal
@@ -49,20 +50,11 @@ def greeting(args: Any, model: str) -> str:
     return f"\nConformative is ready. Open {url}/playground/ or try:\n\n  {' '.join(curl)}\n"
 
 
-class Availability:
+def unavailable(heartbeat: Heartbeat, scope: Scope) -> JSONResponse | None:
     """After SIGTERM, vLLM stays healthy and answers new requests with 200 and no text."""
-
-    def __init__(self, app: ASGIApp, heartbeat: Heartbeat) -> None:
-        self.app, self.heartbeat = app, heartbeat
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        problem = self._problem(scope) if scope["type"] == "http" else None
-        await (refusal(503, problem) if problem else self.app)(scope, receive, send)
-
-    def _problem(self, scope: Scope) -> str | None:
-        path = get_route_path(scope)
-        if scope["app"].state.draining and path != "/metrics":
-            return "The server is shutting down."
-        if path in PROBES and self.heartbeat.stalled:
-            return f"The engine has made no progress for {self.heartbeat.limit_s} s."
-        return None
+    path = get_route_path(scope)
+    if scope["app"].state.draining and path != "/metrics":
+        return refusal(503, "The server is shutting down.")
+    if path in PROBES and heartbeat.stalled:
+        return refusal(503, f"The engine has made no progress for {heartbeat.limit_s} s.")
+    return None

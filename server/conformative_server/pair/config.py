@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
-from conformative import UserError
 from conformative.options import Gamma, Mass, OptionError, Options
-from conformative.validation import describe
+from conformative.validation import Table
 from conformative_server.pair.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -22,9 +21,7 @@ def is_pair(config: "ModelConfig") -> bool:
     return ARCHITECTURE in config.architectures
 
 
-class PairConfig(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class PairConfig(Table):
     base: str  # or NO_BASE, to serve the instruct model with all but mixing
     base_revision: str | None = None
     base_quantization: str | None = None
@@ -32,7 +29,7 @@ class PairConfig(BaseModel):
     top_p: Mass = 0.95  # for requests that truncate nothing
     min_gamma: Gamma = 0.0
     expose_base: bool = False
-    aliases: dict[str, dict[str, Any]] = {}  # model name -> the options that it implies
+    aliases: dict[str, dict[str, Any]] = Field(default={})  # model name -> what it implies
 
     @model_validator(mode="after")
     def _defaults_and_aliases_are_allowed(self) -> Self:
@@ -45,14 +42,6 @@ class PairConfig(BaseModel):
                 raise ValueError(f"alias {name}: no option {min(unknown)} (there are: {known})")
             self.resolve(options)
         return self
-
-    @classmethod
-    def parse(cls, settings: Any) -> Self:
-        """Validate an operator's settings. Raises `UserError` naming the first bad one."""
-        try:
-            return cls.model_validate(settings)
-        except ValidationError as error:
-            raise UserError(describe(error)) from None
 
     @property
     def has_base(self) -> bool:

@@ -23,8 +23,8 @@ from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
 from conformative_server import api, hooks
 from conformative_server.api import app, contest, handlers
-from conformative_server.api.access import Access
 from conformative_server.api.cards import Models
+from conformative_server.api.errors import Gate
 from conformative_server.engine.plan import Plan
 from conformative_server.pair.config import ARCHITECTURE, PairConfig
 
@@ -106,7 +106,7 @@ def test_a_pair_that_missed_its_set_up_is_not_served():
     config.app.state.any_name = engine("LlamaForCausalLM")
     assert NoSignalServer(config).config is config
     config.app.state.any_name = engine()
-    for models, middleware in (Models, []), (OpenAIServingModels, [Middleware(Access)]):
+    for models, middleware in (Models, []), (OpenAIServingModels, [Middleware(Gate)]):
         config.app.state.openai_serving_models = object.__new__(models)
         config.app.user_middleware = middleware
         with pytest.raises(RuntimeError, match="without a pair's options and guards"):

@@ -74,14 +74,7 @@ def systems(args: argparse.Namespace, device: str) -> list[System]:
         pair += ["--base-quantization", args.base_quantization]
     # The pair ignores a checkpoint's own top-k and penalties, so its peer must too.
     single = [*python, "vllm.entrypoints.cli.main", *serve, "--generation-config", "vllm"]
-    loop = [
-        *python,
-        "conformative_server.commands.bench.peer",
-        args.instruct,
-        args.base,
-        args.dtype,
-        device,
-    ]
+    loop = [*python, f"{__package__}.peer", args.instruct, args.base, args.dtype, device]
     loop.append(str(args.limit_s))
     every = [
         Loop("transformers", loop),
