@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from conformative import UserError
-from conformative_server.commands.bench.command import FULL, parse, systems
+from conformative_server.commands.bench.command import FULL, parse, room_for, systems
 from conformative_server.commands.bench.measurement import Contest, Run, Start
 from conformative_server.commands.bench.report import Report
 from conformative_server.commands.bench.roofline import Roofline
@@ -173,6 +173,14 @@ def test_both_servers_get_the_same_flags_and_only_the_pair_a_base():
     same = "serve a --dtype bfloat16 --max-num-seqs 9"
     assert single.endswith(f"vllm.entrypoints.cli.main {same} --generation-config vllm")
     assert pair.endswith(f"conformative {same} --base b --base-quantization int8")
+
+
+def test_a_small_job_gets_only_the_cache_that_it_needs(tmp_path):
+    llama = Shape.read(write_config(tmp_path, "llama3"))  # 128 KiB for each token
+    small = Job([[1] * 30] * 3, [[1] * 6], new_tokens=50, gamma=0.5)
+    flags = ["--max-model-len=200", f"--kv-cache-memory-bytes={4 * 200 * 2 * 128 * 1024}"]
+    assert room_for([small], [llama] * 2, "bfloat16") == flags
+    assert room_for([small, Job([[1]] * 256, [], 500, 0.5)], [llama] * 2, "bfloat16") == []
 
 
 def test_cells_are_read_as_they_are_written():

@@ -13,7 +13,7 @@ from conformative import UserError
 from conformative.processes import unwind_on_signals
 from conformative_server import environment
 from conformative_server.commands.bench.systems import Loop, Server, System
-from conformative_server.commands.bench.workload import CHAT_TURNS, LONG_PROMPT_TOKENS, Cell
+from conformative_server.commands.bench.workload import CHAT_TURNS, LONG_PROMPT_TOKENS, Cell, Job
 from conformative_server.pair.config import DEFAULT_INSTRUCT, PairConfig
 from conformative_server.pair.families import default_base
 from conformative_server.pair.shape import Shape
@@ -23,6 +23,8 @@ SYSTEMS = ("transformers", "single", "pair")
 QUICK = ["1x128", "8x128", "50x128"]
 FULL = [f"{n}x{tokens}" for tokens in (128, 500) for n in (1, 8, 50, 256)]
 FULL += ["1x128:long", "8x128:chat"]
+SMALL_JOB_TOKENS = 32_768  # A larger job is left to compete for the default cache.
+SPARE_TOKENS = 64  # for the last block of a request, which it does not fill
 WARM_UPS = (Cell(1, 4), Cell(4, 4))
 
 
@@ -44,6 +46,8 @@ def main(argv: list[str]) -> int:
     tokenizer = AutoTokenizer.from_pretrained(args.instruct)
     jobs = {str(cell): cell.job(tokenizer, args.gamma) for cell in cells}
     warm_ups = [cell.job(tokenizer, args.gamma) for cell in WARM_UPS]
+    if not on_gpu:
+        args.serve_flags[:0] = room_for([*jobs.values(), *warm_ups], models, args.dtype)
     contest = Contest(systems(args, device), jobs, warm_ups, args.repeats, args.enough_s, on_gpu)
 
     # In a child, which gives the GPU back when it ends.
@@ -64,6 +68,16 @@ def main(argv: list[str]) -> int:
             if args.json:
                 args.json.write_text(json.dumps(report.as_json(), indent=2) + "\n")
     return 0
+
+
+def room_for(jobs: list[Job], models: list[Shape], dtype: str) -> list[str]:
+    """Flags for no more KV cache than small jobs need, since the servers run side by side."""
+    contexts = [(len(job.prompts), job.context + SPARE_TOKENS) for job in jobs]
+    if max(num_reqs * context for num_reqs, context in contexts) > SMALL_JOB_TOKENS:
+        return []
+    size = max((n + 1) * sum(m.request_bytes(context) for m in models) for n, context in contexts)
+    size *= 2 if dtype == "float32" else 1
+    return [f"--max-model-len={max(c for _, c in contexts)}", f"--kv-cache-memory-bytes={size}"]
 
 
 def systems(args: argparse.Namespace, device: str) -> list[System]:

@@ -28,11 +28,12 @@ class Roofline:
         """Time a large matrix product, and reading more memory than any cache holds."""
         size = 1024 if device == "cpu" else 8192
         matrix = torch.randn(size, size, dtype=getattr(torch, dtype), device=device)
-        memory = torch.ones(GIB // 4, dtype=torch.float32, device=device)
+        memory = torch.ones(GIB // 4, dtype=torch.float32, device=device).view(-1, 4096)
+        reads = memory.sum, lambda: (memory @ memory[0])[0]  # Either may be held back by its code.
         return cls(
             hardware=_processor() if device == "cpu" else f"one {torch.cuda.get_device_name()}",
             flops_per_s=2 * size**3 / _best_time_s(lambda: (matrix @ matrix.T)[0, 0]),
-            bytes_per_s=GIB / _best_time_s(memory.sum),
+            bytes_per_s=GIB / min(map(_best_time_s, reads)),
             value_bytes=matrix.element_size(),
         )
 

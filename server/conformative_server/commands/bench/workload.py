@@ -30,6 +30,12 @@ class Job:
     new_tokens: int  # in each reply
     gamma: float
 
+    @property
+    def context(self) -> int:
+        """The tokens of one conversation."""
+        turns = self.prompts[0], *self.follow_ups
+        return sum(len(turn) + self.new_tokens for turn in turns)
+
 
 @dataclass(frozen=True)
 class Reply:
