@@ -11,7 +11,6 @@ from conformative_client.prompts import Prompt
 from conformative_client.replies import Completion, Fatal, Rejected, parse_completions
 from conformative_client.run import FAILURES, Failure, IncompleteRun, Manifest, Run, Sample
 from conformative_client.sender import Sender
-from conformative_client.settings import Server
 from conformative_client.writer import Log, open_logs
 
 _MAX_FAILING_STREAK = 50  # prompts
@@ -21,11 +20,11 @@ class Batch:
     """One pass over a locked run folder."""
 
     def __init__(
-        self, run: Run, manifest: Manifest, endpoint: Endpoint, server: Server, progress: Progress
+        self, run: Run, manifest: Manifest, endpoint: Endpoint, progress: Progress
     ) -> None:
         self._run, self._manifest, self._progress = run, manifest, progress
-        self._endpoint, self._concurrency = endpoint, server.concurrency
-        self._sender = Sender(endpoint, manifest.model, server, progress.retrying)
+        self._endpoint, self._concurrency = endpoint, endpoint.server.concurrency
+        self._sender = Sender(endpoint, manifest.model, progress.retrying)
         self._failed_before: set[str] = set()
         self._failing_streak: set[str] = set()
         self._ignored: set[str] = set()

@@ -98,11 +98,6 @@ def for_model(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
     return {name: value for name, value in body.items() if name != "gamma"}
 
 
-def sent_options(body: Mapping[str, Any], model: ServedModel) -> dict[str, Any]:
-    """The body's fields over the options that the model's name implies."""
-    return model.settings | with_xargs(body)
-
-
 def conversation(prompt: Prompt, settings: Settings) -> list[Turn]:
     """The turns that a reply answers. A completion's prompt, less the incipit, is the user's."""
     prompt = _less_placed_system(prompt, settings.template)

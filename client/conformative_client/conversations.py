@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from conformative_client.records import Record
-from conformative_client.values import parse_json
+from conformative_client.values import json_or_text
 
 Turn = dict[str, Any]
 
@@ -19,10 +19,7 @@ _TEXT_PARTS = (None, "text", "input_text", "output_text")
 def list_in(record: Record, name: str, example: str) -> list[Any]:
     """A field that holds a list, which in a sheet is written as JSON."""
     value = record.fields[name]
-    try:
-        items = parse_json(value) if isinstance(value, str) else value
-    except json.JSONDecodeError:
-        items = None
+    items = json_or_text(value) if isinstance(value, str) else value
     if not isinstance(items, list):
         raise record.error(f'"{name}" must be a JSON list like {example}.')
     return items

@@ -12,13 +12,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from conformative import UserError
-from conformative_client.replies import (
-    Fatal,
-    Rejected,
-    Transient,
-    error_text,
-    retry_after_s,
-)
+from conformative_client.replies import Fatal, Rejected, Transient, error_text, retry_after_s
 from conformative_client.run import ServedModel
 from conformative_client.settings import Server
 
@@ -34,7 +28,7 @@ class Endpoint:
     """A server's address and key. Its methods raise `Transient`, `Rejected` or `Fatal`."""
 
     def __init__(self, server: Server) -> None:
-        self._server = server
+        self.server = server
         self._base_url = _base_url(server.url)
         self.name = str(self._base_url.copy_with(userinfo=b"", query=None))  # safe to show
         key = os.environ.get(server.api_key_env, "").strip()
@@ -57,11 +51,11 @@ class Endpoint:
 
     async def find_model(self, name: str | None, notify: Callable[[str], None]) -> ServedModel:
         """The model called `name`, or the server's own. Every failure is a `UserError`."""
-        deadline, notify_once = time.monotonic() + self._server.wait_s, cache(notify)
+        deadline, notify_once = time.monotonic() + self.server.wait_s, cache(notify)
         async with self.connect() as client:
             while True:
                 try:
-                    return _choose(await self._models(client), name)
+                    return _choose(await self.models(client), name)
                 except (Fatal, Rejected) as error:
                     raise UserError(f"{self.name}: {error}.") from None
                 except Transient as error:
@@ -73,11 +67,7 @@ class Endpoint:
                     notify_once(f"waiting for {self.name} ({error})")
                 await asyncio.sleep(_POLL_S)
 
-    async def confirm_model(self, client: httpx.AsyncClient, model: ServedModel) -> None:
-        if model not in await self._models(client):
-            raise Fatal(f'the server came back with something else in place of "{model.id}"')
-
-    async def _models(self, client: httpx.AsyncClient) -> list[ServedModel]:
+    async def models(self, client: httpx.AsyncClient) -> list[ServedModel]:
         response = await self.send(client, "GET", "models", timeout_s=_PROMPT_REPLY_S)
         try:
             return _ModelList.model_validate_json(response.content).data
@@ -96,7 +86,7 @@ class Endpoint:
             self._urls[path] = self._base_url.copy_with(path=f"{self._base_url.path}/{path}")
         try:
             # httpx's own limits hold for each read, so a server that drips would never meet them.
-            async with asyncio.timeout(min(timeout_s, self._server.timeout_s)):
+            async with asyncio.timeout(min(timeout_s, self.server.timeout_s)):
                 response = await client.request(method, self._urls[path], json=body)
         except (TimeoutError, httpx.TimeoutException):
             raise Transient("no reply in time") from None
@@ -113,7 +103,7 @@ class Endpoint:
         # A gateway's moderation answers 403 too, but to one prompt and not to the model list.
         if status == 401 or (status == 403 and method == "GET"):
             raise Fatal(
-                f"{problem}. Put the key in {self._server.api_key_env}, or name its variable "
+                f"{problem}. Put the key in {self.server.api_key_env}, or name its variable "
                 "with --api-key-env"
             )
         if status in (404, 405) or response.is_redirect:

@@ -80,7 +80,7 @@ async def agenerate(
             shard=shard,
             n=n,
         )
-        await Batch(run, manifest, endpoint, server, display).complete(ours)
+        await Batch(run, manifest, endpoint, display).complete(ours)
     return run
 
 

@@ -4,11 +4,12 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import batched
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 from conformative.options import MAX_AVOIDED
-from conformative_client.bodies import build_request, for_model, sample_seed, sent_options
+from conformative_client.bodies import build_request, for_model, sample_seed, with_xargs
 from conformative_client.conversations import Turn, transcript
 from conformative_client.prompts import Prompt
 from conformative_client.run import Manifest, Run
@@ -20,7 +21,7 @@ _OPENING_CHARS = 1000  # The server compares less than this of a text.
 
 class Job(NamedTuple):
     prompt: Prompt
-    indices: list[int]
+    indices: Sequence[int]
     path: str
     body: dict[str, Any]
 
@@ -31,7 +32,7 @@ class Job(NamedTuple):
         avoided = [*self.body["avoid"], *texts][-MAX_AVOIDED:]
         return self.body | {"avoid": [text[:_OPENING_CHARS] for text in avoided]}
 
-    def part(self, indices: list[int], seed_stride: int = 1, **fields: Any) -> "Job":
+    def part(self, indices: Sequence[int], seed_stride: int = 1, **fields: Any) -> "Job":
         if "seed" in self.body:
             fields["seed"] = sample_seed(self.body["seed"], seed_stride * indices[0])
         return self._replace(indices=indices, body=self.body | fields)
@@ -53,18 +54,19 @@ class Jobs:
                 continue
             path, body = build_request(prompt, manifest.settings)
             job = Job(prompt, missing, path, for_model(body, manifest.model))
-            if (options := sent_options(body, manifest.model)).get("spread"):
+            options = manifest.model.settings | with_xargs(body)  # The body beats the model name.
+            if options.get("spread"):
                 yield self._together(job, options)
             else:
                 yield from ([job.part([index])] for index in missing)
 
     def _together(self, job: Job, options: dict[str, Any]) -> list[Job]:
         """The server chooses among a request's samples, and away from those that we hold."""
-        key, indices = _key(job.prompt.prompt, job.prompt.messages), job.indices
+        key = _key(job.prompt.prompt, job.prompt.messages)
         fields = {"avoid": [*self._held[key], *options.get("avoid", ())], "return_token_ids": True}
         if self._num_rows[key] > 1 and not options.get("group"):  # such as a story's incipits
             fields["group"] = f"{self._name}/{key}"
-        parts = (indices[i : i + _MAX_TOGETHER] for i in range(0, len(indices), _MAX_TOGETHER))
+        parts = batched(job.indices, _MAX_TOGETHER)
         return [job.part(part, _SEED_STRIDE, n=len(part), **fields) for part in parts]
 
     @cached_property

@@ -10,7 +10,6 @@ import httpx
 from conformative_client.endpoint import Endpoint
 from conformative_client.replies import Fatal, Rejected, Transient
 from conformative_client.run import ServedModel
-from conformative_client.settings import Server
 
 _MAX_BACKOFF_FACTOR = 30
 _MAX_RETRY_AFTER_S = 900
@@ -31,12 +30,11 @@ class Sender:
         self,
         endpoint: Endpoint,
         model: ServedModel | None,  # to look for again after a failure
-        server: Server,
         on_retry: Callable[[str], None],
     ) -> None:
         self._endpoint, self._model = endpoint, model
-        self._server, self._on_retry = server, on_retry
-        self._slots = asyncio.Semaphore(server.concurrency)
+        self._server, self._on_retry = endpoint.server, on_retry
+        self._slots = asyncio.Semaphore(self._server.concurrency)
         self._num_in_flight = self._num_withheld = self._num_replies = 0
         self._may_have_restarted = False
 
@@ -85,9 +83,11 @@ class Sender:
     async def _confirm_model(self, client: httpx.AsyncClient, model: ServedModel) -> None:
         """A server that restarts may give the same name to another model."""
         try:
-            await self._endpoint.confirm_model(client, model)
+            served = await self._endpoint.models(client)
         except Transient as error:
             raise _Down(str(error), error.status, error.retry_after_s) from None
+        if model not in served:
+            raise Fatal(f'the server came back with something else in place of "{model.id}"')
         self._may_have_restarted = False
 
     def _backoff_s(self, num_failures: int) -> float:

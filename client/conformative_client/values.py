@@ -21,6 +21,14 @@ def parse_json(text: str) -> Any:
     return value
 
 
+def json_or_text(text: str) -> Any:
+    """What `text` holds as JSON, or else `text` itself."""
+    try:
+        return parse_json(text)
+    except json.JSONDecodeError:
+        return text
+
+
 def parse_json_at(text: str, start: int) -> tuple[Any, int]:
     """The value that begins at `start`, and where it ends."""
     try:

@@ -3,7 +3,7 @@
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -41,29 +41,22 @@ class Log:
             os.fsync(self._file.fileno())
 
 
-@contextmanager
-def lock(run: Run) -> Iterator[None]:
+def lock(run: Run) -> AbstractContextManager[object]:
     """Be the folder's one writer. The kernel holds the lock, so it dies with the process."""
     run.path.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(run.path / ".lock", timeout=0))
-        except Timeout:
-            raise UserError(
-                f"{run.path}: another run is writing here. Wait for it, or use another folder."
-            ) from None
-        yield
+    try:
+        return FileLock(run.path / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise UserError(
+            f"{run.path}: another run is writing here. Wait for it, or use another folder."
+        ) from None
 
 
 @contextmanager
 def open_logs(run: Run, manifest: Manifest) -> Iterator[tuple[Log, Log]]:
     """Start or resume a locked folder under `manifest`; yields its samples and its failures."""
     _adopt(run, manifest)
-    with ExitStack() as stack:
-        samples = Log(run.path / SAMPLES)
-        stack.callback(samples.close)
-        failures = Log(run.path / FAILURES)
-        stack.callback(failures.close)
+    with closing(Log(run.path / SAMPLES)) as samples, closing(Log(run.path / FAILURES)) as failures:
         yield samples, failures
 
 

@@ -1,15 +1,13 @@
 """The command-line form of `Settings` and `Server`, for any command that generates."""
 
 import argparse
-import json
+from collections.abc import Iterable
 from typing import Any, Literal, get_args, get_origin
-
-from pydantic import BaseModel
 
 from conformative.options import Options
 from conformative_client.prompts import LastReply
 from conformative_client.settings import OPTIONS, Server, Settings
-from conformative_client.values import parse_json
+from conformative_client.values import json_or_text
 
 _DEFAULT_WAIT_S = 900.0
 _READING = {
@@ -90,11 +88,15 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
-    return _collect(Settings, args)
+    return Settings(**values_given(args, Settings.model_fields))
 
 
 def server_from(args: argparse.Namespace) -> Server:
-    return _collect(Server, args)
+    return Server(**values_given(args, Server.model_fields))
+
+
+def values_given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
 def flag_of(name: str) -> str:
@@ -113,20 +115,12 @@ def _form(name: str) -> dict[str, Any]:
     return {"type": kind, "metavar": "TEXT" if kind is str else "N"}
 
 
-def _collect[Kind: BaseModel](kind: type[Kind], args: argparse.Namespace) -> Kind:
-    values = {name: getattr(args, name, None) for name in kind.model_fields}
-    return kind(**{name: value for name, value in values.items() if value is not None})
-
-
 def _with_line_breaks(text: str) -> str:
     return text.replace(r"\n", "\n")
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = parse_json(text)
-    except json.JSONDecodeError:
-        value = None
+    value = json_or_text(text)
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError("""expected a JSON object, like '{"top_k": 40}'""")
     return value

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from conformative import UserError
 from conformative_client.exporting.formats import WRITERS
-from conformative_client.exporting.rows import ChatRows, SampleRows
+from conformative_client.exporting.rows import ChatRows
 from conformative_client.exporting.selection import Selection
 from conformative_client.notices import notify
 from conformative_client.run import FAILURES, SAMPLES, Run
@@ -34,7 +34,7 @@ def export(
     selection = Selection(shards, drop_duplicates, drop_cut_off)
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as draft:
-        WRITERS[out.suffix.lower()](draft, (ChatRows if messages else SampleRows)(selection))
+        WRITERS[out.suffix.lower()](draft, ChatRows(selection) if messages else selection)
     for note in selection.notes:
         notify(note)
     return len(selection)

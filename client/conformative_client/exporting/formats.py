@@ -8,17 +8,17 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from conformative_client.exporting.rows import SampleRows
+from conformative_client.exporting.rows import ChatRows, Shape
 from conformative_client.exporting.selection import Row
 from conformative_client.spreadsheet import guarded
 
 
-def write_jsonl(path: Path, rows: SampleRows) -> None:
+def write_jsonl(path: Path, rows: Shape) -> None:
     def write(lines: Iterable[Row]) -> None:
         with path.open("wb") as file:
             file.writelines(to_json(row) + b"\n" for row in lines)
 
-    if not rows.uniform:
+    if not isinstance(rows, ChatRows):  # Only a trainer needs one type for each column.
         return write(rows)
     from conformative_client.exporting.schema import drafts
 
@@ -26,7 +26,7 @@ def write_jsonl(path: Path, rows: SampleRows) -> None:
         write(row for batch, _ in batches for row in batch)
 
 
-def write_parquet(path: Path, rows: SampleRows) -> None:
+def write_parquet(path: Path, rows: Shape) -> None:
     from pyarrow.parquet import ParquetWriter
 
     from conformative_client.exporting.schema import drafts
@@ -37,7 +37,7 @@ def write_parquet(path: Path, rows: SampleRows) -> None:
                 file.write_table(table)
 
 
-def write_csv(path: Path, rows: SampleRows) -> None:
+def write_csv(path: Path, rows: Shape) -> None:
     def cell(value: Any) -> Any:
         if isinstance(value, str):
             return guarded(value)

@@ -10,23 +10,10 @@ _IN_THE_CHAT = ("prompt", "text", "messages", "tool_calls")
 _TRAINERS_OWN = {"prompt", "completion", "chosen", "rejected", "label", "labels", "input_ids"}
 
 
-class SampleRows:
-    uniform = False  # whether each column must have one type, even in a format that needs none
-
+class ChatRows:
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
-        self.columns = list(selection.columns)
-
-    def __iter__(self) -> Iterator[Row]:
-        return iter(self._selection)
-
-
-class ChatRows(SampleRows):
-    uniform = True
-
-    def __init__(self, selection: Selection) -> None:
-        super().__init__(selection)
-        self._names = {name: name for name in self.columns if name not in _IN_THE_CHAT}
+        self._names = {name: name for name in selection.columns if name not in _IN_THE_CHAT}
         for name in _TRAINERS_OWN & self._names.keys():
             while self._names[name] in selection.columns:
                 self._names[name] = f"source_{self._names[name]}"
@@ -39,6 +26,9 @@ class ChatRows(SampleRows):
                 reply["tool_calls"] = row["tool_calls"]
             turns = [*map(_flat, asked(row, self._selection.settings)), reply]
             yield {"messages": turns} | {new: row.get(old) for old, new in self._names.items()}
+
+
+Shape = Selection | ChatRows  # each has `columns`, and yields rows
 
 
 def _flat(turn: Turn) -> Turn:

@@ -1,13 +1,13 @@
 """One type for each column, as Parquet and the `datasets` library need."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import batched
 from typing import Any
 
 import pyarrow as pa
 
-from conformative_client.exporting.rows import SampleRows
+from conformative_client.exporting.rows import Shape
 from conformative_client.exporting.selection import Row
 from conformative_client.notices import notify
 
@@ -16,7 +16,7 @@ _BATCH_ROWS = 2048
 Batch = tuple[tuple[Row, ...], pa.Table]  # the same rows twice
 
 
-def drafts(rows: SampleRows) -> Iterator[tuple[pa.Schema, Iterator[Batch]]]:
+def drafts(rows: Shape) -> Iterator[tuple[pa.Schema, Iterator[Batch]]]:
     """Passes over the rows, of which the last is whole. Write each in place of the one before.
 
     The first rows mostly settle the types, and then there is only one pass.
@@ -37,7 +37,7 @@ def drafts(rows: SampleRows) -> Iterator[tuple[pa.Schema, Iterator[Batch]]]:
 
 
 class _Types:
-    def __init__(self, columns: list[str]) -> None:
+    def __init__(self, columns: Iterable[str]) -> None:
         self._types = dict.fromkeys(columns, pa.null())
         self.mixed: list[str] = []
 

@@ -6,7 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from conformative import UserError
-from conformative_client.commands.options import TEXT_READING, add_reading_options, reading_given
+from conformative_client.commands.options import (
+    TEXT_READING,
+    add_reading_options,
+    reading_given,
+    values_given,
+)
 from conformative_eval.models.embedder import JINA
 from conformative_eval.reading import Reading, read_set
 from conformative_eval.scoring.options import Scoring
@@ -31,10 +36,10 @@ def add_scoring_options(parser: argparse.ArgumentParser) -> None:
 
 
 def scoring_given(args: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(args, name) for name in Scoring.model_fields}
+    given = values_given(args, Scoring.model_fields)
     if args.metrics:
         given["metrics"] = [name for group in args.metrics for name in group]
-    return {name: value for name, value in given.items() if value is not None}
+    return given
 
 
 def add_reference_options(parser: argparse.ArgumentParser) -> None:

@@ -17,12 +17,7 @@ from conformative_client.commands.options import (
     reading_given,
     server_from,
 )
-from conformative_eval.commands.options import (
-    add_scoring_options,
-    at_least,
-    names,
-    scoring_given,
-)
+from conformative_eval.commands.options import add_scoring_options, at_least, names, scoring_given
 from conformative_eval.report.study import terminal_report, write_report
 from conformative_eval.scoring import check_models
 from conformative_eval.study.analysis import analyse

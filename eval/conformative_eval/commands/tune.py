@@ -7,6 +7,7 @@ the rest. The same command again resumes.
 import argparse
 import math
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from conformative import UserError
@@ -43,9 +44,8 @@ from conformative_eval.tuning.stages import tune
 _DIVERSITY = "vendi_embedding"
 _REFERENCE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _DESCRIPTION = (
-    "“instruct” is the instruct model "
-    "alone, with your settings. A gamma below 1 mixes in its base model, and spread draws spare "
-    "samples and keeps those that differ most."
+    "“instruct” is the instruct model alone, with your settings. A gamma below 1 mixes in its base "
+    "model, and spread draws spare samples and keeps those that differ most."
 )
 
 
@@ -148,9 +148,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _loss(text: str) -> tuple[str, float]:
     name, _, number = text.partition("=")
-    try:
+    with suppress(ValueError):
         if name in MAX_LOSS and 0 <= float(number) < math.inf:
             return name, float(number)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"expected likelihood=0.3, or one of {', '.join(MAX_LOSS)}")

@@ -6,6 +6,7 @@ import os
 import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -34,15 +35,12 @@ def cached[Item](
             def stored(key: bytes) -> tuple[bytes] | None:
                 return db.execute("SELECT value FROM rows WHERE key = ?", (key,)).fetchone()
 
-            missing = [
-                (k, v) for k, v in dict(zip(keys, items, strict=True)).items() if not stored(k)
-            ]
+            missing = {key: item for key, item in zip(keys, items, strict=True) if not stored(key)}
             with tqdm(total=len(missing), desc=label, disable=None if missing else True) as bar:
-                for start in range(0, len(missing), _CHUNK):
-                    new_keys, new_items = zip(*missing[start : start + _CHUNK], strict=True)
-                    rows = map(np.ndarray.tobytes, compute(list(new_items)).astype(np.float32))
+                for new_keys in batched(missing, _CHUNK, strict=False):
+                    rows = compute([missing[key] for key in new_keys]).astype(np.float32)
                     with db:
-                        pairs = zip(new_keys, rows, strict=True)
+                        pairs = zip(new_keys, map(np.ndarray.tobytes, rows), strict=True)
                         db.executemany("INSERT OR REPLACE INTO rows VALUES (?, ?)", pairs)
                     bar.update(len(new_keys))
             content = b"".join(row[0] for key in keys if (row := stored(key)))

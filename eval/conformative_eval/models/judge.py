@@ -40,8 +40,7 @@ _LIST = re.compile(r"\[\s*(\d{1,3}(?:\s*,\s*\d{1,3})*)\s*,?\s*\]")
 
 class Judge:
     def __init__(self, url: str, model: str | None) -> None:
-        self._server = Server(url=url, api_key_env="JUDGE_API_KEY", concurrency=16)
-        self._endpoint = Endpoint(self._server)
+        self._endpoint = Endpoint(Server(url=url, api_key_env="JUDGE_API_KEY", concurrency=16))
         self._served = asyncio.run(self._endpoint.find_model(model, notify))
 
     def rate(self, texts: Sequence[Text]) -> np.ndarray:
@@ -69,7 +68,7 @@ class Judge:
             settings = Settings(model=served.id, temperature=0, max_tokens=1024, seed=0)
             with TemporaryDirectory() as folder:
                 try:
-                    run = generate(new, folder, settings, self._server, progress=False)
+                    run = generate(new, folder, settings, self._endpoint.server, progress=False)
                 except IncompleteRun as error:
                     cause = next((failure.error for failure in error.run.failures()), error)
                     raise UserError(f"the judge at {name}: {cause}.") from None

@@ -30,7 +30,7 @@ class EmbeddingEndpoint(Endpoint):
         size = self._window_words
         pieces = [(row, piece) for row, text in enumerate(texts) for piece in windows(text, size)]
         owners, inputs = zip(*pieces, strict=True)
-        vectors, sender = [], Sender(self, None, self._server, notify)
+        vectors, sender = [], Sender(self, None, notify)
         async with self.connect() as client:
             for batch in batched(inputs, _INPUTS_PER_REQUEST, strict=False):
                 body, parse = {"model": self._model, "input": batch}, partial(_vectors, len(batch))

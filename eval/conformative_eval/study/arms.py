@@ -1,6 +1,7 @@
 """The arms' run folders: filling them, and reading them back."""
 
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -26,7 +27,7 @@ class Arms:
         self.study, self.inputs, self._out = study, inputs, out
         self._num_samples = len(inputs.prompts) * study.data.n
         self._input_sha256 = input_hash(inputs.prompts)
-        self._files: dict[str, Reading] = {}
+        self._file = cache(self._read_file)
 
     def run(self, name: str, seed: int) -> Run:
         return Run(
@@ -86,12 +87,9 @@ class Arms:
         }
         return [f"{name}: {what}: {count}." for what, count in counts.items() if count]
 
-    def _file(self, name: str) -> Reading:
-        if name not in self._files:
-            arm = self.study.arms[name]
-            reading = read_set(arm.file, arm.prompt_field, arm.text_field, split=arm.split)
-            self._files[name] = reading
-        return self._files[name]
+    def _read_file(self, name: str) -> Reading:
+        arm = self.study.arms[name]
+        return read_set(arm.file, arm.prompt_field, arm.text_field, split=arm.split)
 
     def _fill(self, name: str, seed: int, server: Server) -> None:
         settings = self.study.settings_of(name, seed)

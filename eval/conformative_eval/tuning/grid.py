@@ -1,6 +1,5 @@
 """The settings to try: mixtures, and the instruct model's own temperature and min-p curves."""
 
-import json
 import shlex
 from collections.abc import Iterable, Sequence
 from itertools import product
@@ -8,7 +7,7 @@ from typing import Any
 
 from conformative import UserError
 from conformative_client import Settings
-from conformative_client.values import parse_json
+from conformative_client.values import json_or_text
 from conformative_eval.study.spec import Arm
 
 Grid = dict[str, list[Any]]  # option -> values; it stands for every combination
@@ -32,7 +31,7 @@ def parse_grid(text: str) -> Grid:
         option, _, values = term.partition("=")
         if not (option and values):
             raise UserError(f"--grid {text!r}: expected terms like gamma=0.5,0.25 top_p=0.99.")
-        grid[option.replace("-", "_")] = [_value(value) for value in values.split(",")]
+        grid[option.replace("-", "_")] = [json_or_text(value) for value in values.split(",")]
     return grid
 
 
@@ -88,10 +87,3 @@ def _name(options: dict[str, Any]) -> str:
     return " ".join(
         f"{k}={v:g}" if isinstance(v, float) else f"{k}={v}" for k, v in options.items()
     )
-
-
-def _value(text: str) -> Any:
-    try:
-        return parse_json(text)
-    except json.JSONDecodeError:
-        return text
