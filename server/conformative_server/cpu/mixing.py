@@ -4,30 +4,17 @@ from typing import Any
 
 import numba
 import numpy as np
-import torch
 from torch import Tensor
 
 from conformative_server.cpu.sampling import INF, start, weigh
-from conformative_server.cpu.simd import (
-    LANES,
-    LIKE,
-    if_above,
-    kernel,
-    load,
-    pointer,
-    store,
-)
+from conformative_server.cpu.simd import LANES, LIKE, if_above, kernel, load, pointer, store
 
 
-def base_shift(instruct: Tensor, base: Tensor, num_shared: int) -> Tensor:
-    shift = torch.empty(instruct.shape, dtype=torch.float32)
-    rows = instruct.data_ptr(), instruct.stride(0), base.data_ptr(), base.stride(0)
-    _subtract(LIKE[instruct.dtype], LIKE[base.dtype], *rows, num_shared, shift.numpy())
-    return shift
-
-
-def mix_(scores: Tensor, shift: Tensor, weight: Tensor, control_ids: Tensor, keep: Tensor) -> None:
-    _mix(*map(Tensor.numpy, (scores, shift, weight, control_ids, keep)))
+def mix_base_(
+    scores: Tensor, instruct: Tensor, base: Tensor, num_shared: int, *shares: Any
+) -> None:
+    towers = ((LIKE[x.dtype], x.data_ptr(), x.stride(0)) for x in (instruct, base))
+    _mix(scores.numpy(), *towers, num_shared, *map(Tensor.numpy, shares))
 
 
 def clear_dead_rows_(scores: Tensor) -> Tensor:
@@ -37,44 +24,33 @@ def clear_dead_rows_(scores: Tensor) -> Tensor:
 
 
 @kernel(parallel=True)
-def _subtract(
-    a_like: Any,
-    b_like: Any,
-    a_at: int,
-    a_stride: int,
-    b_at: int,
-    b_stride: int,
-    count: int,
-    out: np.ndarray,
-) -> None:
-    """`b - a` in each row's first `count` columns, and 0 in the rest and where `a` is -inf."""
-    for r in numba.prange(len(out)):
-        a, b, row = pointer(a_at, a_like), pointer(b_at, b_like), np.intp(r)
-        for i in range(0, out.shape[1], LANES):
-            x, y = load(a, row * a_stride + i, count - i), load(b, row * b_stride + i, count - i)
-            store(start(out[row]), i, out.shape[1] - i, if_above(x, -INF, y - x, 0))
-
-
-@kernel(parallel=True)
 def _mix(
-    rows: np.ndarray, shift: np.ndarray, weight: np.ndarray, ids: np.ndarray, keep: np.ndarray
+    rows: np.ndarray,
+    instruct: Any,  # an example of its type, its address and its stride
+    base: Any,
+    num_shared: int,
+    weight: np.ndarray,
+    ids: np.ndarray,
+    keep: np.ndarray,
 ) -> None:
     for r in numba.prange(len(rows)):
         if weight[r] > 0:
-            _mix_row(rows[r], shift[r], weight[r], ids, keep[r])
+            _mix_row(rows[r], np.intp(r), instruct, base, num_shared, weight[r], ids, keep[r])
 
 
 @kernel
 def _mix_row(
-    row: np.ndarray, shift: np.ndarray, weight: float, ids: np.ndarray, keep: np.ndarray
+    row: np.ndarray, r: int, a: Any, b: Any, count: int, weight: float, ids: Any, keep: Any
 ) -> None:
     kept = [(ids[c], row[ids[c]]) for c in range(len(ids)) if keep[c] and row[ids[c]] > -np.inf]
     for token, _ in kept:
         row[token] = -np.inf
     top, mass = weigh(row, row[:0]) if kept else (0.0, 0.0)
-    for i in range(0, len(row), LANES):
-        n = len(row) - i
-        store(start(row), i, n, load(start(row), i, n) + load(start(shift), i, n) * weight)
+    instruct, base = pointer(a[1], a[0]), pointer(b[1], b[0])
+    for i in range(0, count, LANES):
+        n = count - i
+        x, y = load(instruct, r * a[2] + i, n), load(base, r * b[2] + i, n)
+        store(start(row), i, n, load(start(row), i, n) + if_above(x, -INF, y - x, 0) * weight)
     if kept:
         new_top, new_mass = weigh(row, row[:0])
         rise = new_top - top + np.log(new_mass / mass) if top > -np.inf else 0.0
@@ -83,7 +59,6 @@ def _mix_row(
 
 
 REPLACEMENTS: dict[str, Any] = {
-    "conformative_server.decoding.mixing.base_shift": base_shift,
-    "conformative_server.decoding.mixing.mix_": mix_,
+    "conformative_server.decoding.mixing.mix_base_": mix_base_,
     "conformative_server.decoding.mixing.clear_dead_rows_": clear_dead_rows_,
 }

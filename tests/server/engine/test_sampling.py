@@ -183,16 +183,13 @@ def test_tokens_are_drawn_from_the_reported_distribution(llm, oracle):
 
 @pytest.mark.parametrize("fault", ["no mixing", "weights swapped", "control tokens mixed"])
 def test_a_broken_mix_is_caught(llm, oracle, monkeypatch, fault):
-    from conformative_server.decoding import mixing
-
-    def broken(scores, shift, weight, control_ids, keep):
+    def broken(scores, instruct, base, num_shared, weight, control_ids, keep):
         weight = {"no mixing": 0 * weight, "weights swapped": 1 - weight}.get(fault, weight)
         keep = torch.zeros_like(keep) if fault == "control tokens mixed" else keep
-        sound(scores, shift, weight, control_ids, keep)
+        sound(scores, instruct, base, num_shared, weight, control_ids, keep)
 
-    sound = mixing.mix_
-    monkeypatch.setattr(mixing, "mix_", broken)
-    monkeypatch.setattr(runner(llm).sampler, "mix_base_", mixing.mix_base_)  # not compiled
+    sound = runner(llm).sampler.mix_base_
+    monkeypatch.setattr(runner(llm).sampler, "mix_base_", broken)
     case = {"gamma": 0.3, "logit_bias": {1: 9.0}}
     assert worst_error(llm, oracle, [case]) > 100 * TOLERANCE
 

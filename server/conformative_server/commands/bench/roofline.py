@@ -29,11 +29,12 @@ class Roofline:
         size = 1024 if device == "cpu" else 8192
         matrix = torch.randn(size, size, dtype=getattr(torch, dtype), device=device)
         memory = torch.ones(GIB // 4, dtype=torch.float32, device=device).view(-1, 4096)
-        reads = memory.sum, lambda: (memory @ memory[0])[0]  # Either may be held back by its code.
+        # Either may be held back by its code, and not by the memory.
+        read_s = min(_best_time_s(memory.sum), _best_time_s(lambda: (memory @ memory[0])[0]))
         return cls(
             hardware=_processor() if device == "cpu" else f"one {torch.cuda.get_device_name()}",
             flops_per_s=2 * size**3 / _best_time_s(lambda: (matrix @ matrix.T)[0, 0]),
-            bytes_per_s=GIB / min(map(_best_time_s, reads)),
+            bytes_per_s=GIB / read_s,
             value_bytes=matrix.element_size(),
         )
 
