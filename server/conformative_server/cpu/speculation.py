@@ -80,7 +80,7 @@ def rejection_sample(
     for request, (start, end) in enumerate(pairwise(starts.tolist())):
         noisy = bool(temperature[slot := int(slots[request])])
         for step, row in enumerate(range(start, end)):
-            p, position = scores[row].softmax(0), int(positions[row])
+            p, position = scores[row].float().softmax(0), int(positions[row])
             proposal = ids[row + 1] if row + 1 < end else -1
             if noisy and proposal >= 0:
                 q = torch.zeros_like(p).index_fill_(0, token_ids[row + 1].long(), 1)
