@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -28,12 +29,15 @@ class Roofline:
         """Time a large matrix product, and reading more memory than any cache holds."""
         size = 1024 if device == "cpu" else 8192
         matrix = torch.randn(size, size, dtype=getattr(torch, dtype), device=device)
+        # A CPU that only emulates 16 bits is faster in 32, and the server then computes so.
+        matrices = [matrix, matrix.float()] if device == "cpu" else [matrix]
+        product_s = min(_best_time_s(partial(_square, each)) for each in matrices)
         memory = torch.ones(GIB // 4, dtype=torch.float32, device=device).view(-1, 4096)
         # Either may be held back by its code, and not by the memory.
         read_s = min(_best_time_s(memory.sum), _best_time_s(lambda: (memory @ memory[0])[0]))
         return cls(
             hardware=_processor() if device == "cpu" else f"one {torch.cuda.get_device_name()}",
-            flops_per_s=2 * size**3 / _best_time_s(lambda: (matrix @ matrix.T)[0, 0]),
+            flops_per_s=2 * size**3 / product_s,
             bytes_per_s=GIB / read_s,
             value_bytes=matrix.element_size(),
         )
@@ -55,6 +59,10 @@ class Roofline:
                 cached, unread = cached + unread, num_reqs
             unread += num_reqs * len(follow_up)
         return num_reqs * job.new_tokens * (1 + len(job.follow_ups)) / total_s
+
+
+def _square(matrix: Tensor) -> Tensor:
+    return (matrix @ matrix.T)[0, 0]
 
 
 def _best_time_s(work: Callable[[], Tensor], for_s: float = 0.7) -> float:
