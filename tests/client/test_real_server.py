@@ -57,7 +57,7 @@ class TestOneServer:
 
     def test_a_resumed_run_equals_one_made_at_once(self, sample, url, tmp_path):
         def texts(name, n):
-            run = sample([RAIN], tmp_path / name, url=url, n=n, max_tokens=8, concurrency=1)
+            run = sample([RAIN], tmp_path / name, url=url, n=n, max_tokens=8, concurrency=1, seed=0)
             return [stored.text for stored in run.samples()]
 
         assert len(texts("resumed", 2)) == 2

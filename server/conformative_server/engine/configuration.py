@@ -86,7 +86,7 @@ class PairSetup(VerifyAndUpdateConfig):
 def _take_traits(config: ModelConfig, towers: Towers) -> None:
     """vLLM reads these from an architecture's name, which the pair's own name hides.
 
-    Guarded by test_family.
+    Guarded by test_each_tower_is_set_up_as_if_its_model_were_alone.
     """
     instruct = towers.instruct
     config._model_info = replace(

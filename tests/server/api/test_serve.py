@@ -278,7 +278,7 @@ def test_run_batch(tiny_folders, tmp_path):
     cases = {
         "top-level": {"gamma": 0.2},
         "nested": {"vllm_xargs": {"gamma": 0.2}},
-        "one": {"gamma": 1},
+        "one": {"gamma": 1, "truncate": False},
         "named": {"model": "tiny:instruct"},
         "bad": {"gamma": True},
     }

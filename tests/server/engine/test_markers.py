@@ -107,6 +107,17 @@ def test_a_channel_is_reasoning_until_it_closes(start, end):
     assert [spans.after(tokenizer.encode(text)) % 2 for text in texts] == [0, 1, 0, 0]
 
 
+def test_mistrals_reasoning_and_tool_calls_are_found():
+    from conformative_server.engine.reasoning import markers_in_use
+
+    tokenizer = AutoTokenizer.from_pretrained(BASE)
+    tokenizer.add_tokens(["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"], special_tokens=True)
+    ids = {"base_width": len(tokenizer), "stop_ids": [0], "base_stop_ids": [0]}
+    spans = read_vocabulary(tokenizer, tokenizer, reasoning=markers_in_use(tokenizer), **ids).spans
+    texts = "[THINK]Hm", "[THINK]Hm[/THINK]So", "[TOOL_CALLS]f[ARGS]{"
+    assert [spans.after(tokenizer.encode(text)) % 2 for text in texts] == [1, 0, 1]
+
+
 def test_a_block_that_ends_in_half_a_marker_is_not_shared_with_other_text(llm, oracle):
     marked, plain = (oracle.tokenizer.encode(" a" * 30 + end) for end in ("<|user|>", "<|other"))
     assert marked[:32] == plain[:32]
