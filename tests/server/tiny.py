@@ -26,6 +26,7 @@ SHAPE = {
     "initializer_range": 0.3,  # large enough for peaked distributions that depend on the context
     "pad_token_id": None,
 }
+HEADS_FILL_WIDTH = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def auto_class(config):

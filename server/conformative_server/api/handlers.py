@@ -99,9 +99,10 @@ class Handler(BaseServing):
         """The request's plan, and the fields of its body that nothing reads."""
         options = self.models.options(request.model, fields.options_in(body))
         ignored = fields.ignored(body, self._read(request, body))
-        if dict(request).get("use_beam_search"):
+        values = dict(request)
+        if values.get("use_beam_search"):
             raise OptionError("use_beam_search", "beam search does not sample, so it cannot mix")
-        sources = self.default_sampling_params, dict(request)
+        sources = self.default_sampling_params, values
         sampling = {k: s[k] for s in sources for k in SAMPLING_FIELDS if s.get(k) is not None}
         plan = Plan.resolve(options, SamplingParams(**sampling), Towers.of(self.model_config))
         if plan.base_only and not isinstance(request, CompletionRequest):

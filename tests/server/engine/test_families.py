@@ -19,7 +19,7 @@ from tests.server.engine.engines import (
     worst_error,
 )
 from tests.server.oracle import Oracle, model
-from tests.server.tiny import SHAPE, write_model
+from tests.server.tiny import HEADS_FILL_WIDTH, SHAPE, write_model
 
 LLAMA_3_ROPE = {
     "rope_type": "llama3",
@@ -31,7 +31,6 @@ LLAMA_3_ROPE = {
 }
 NGRAMS = {"method": "ngram", "num_speculative_tokens": 2}
 SOFT_CAPS = {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 8.0}
-HEADS_FILL_WIDTH = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 PAIRS = {
     "Gemma 2": {

@@ -16,9 +16,9 @@ from tests.server.engine.engines import (
     worst_error,
 )
 from tests.server.oracle import Oracle
+from tests.server.tiny import HEADS_FILL_WIDTH
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-HEADS_FILL_WIDTH = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
 WINDOWS = {"sliding_window": 16, "layer_types": [SLIDING, FULL]}
 VISION = {

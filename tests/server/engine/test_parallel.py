@@ -1,16 +1,13 @@
 """Two CPU ranks behind the real server, against the oracle."""
 
 import os
-import signal
-import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.harness import Server
+from conformative.processes import SERVE, Child, free_port
 from tests.server.engine.engines import MIXED, STORY, TOLERANCE, request
 from tests.server.engine.test_kinds import PAIRS
 from tests.server.oracle import Oracle
@@ -76,14 +73,8 @@ def test_experts_on_two_ranks(tmp_path, name):
 
 @pytest.mark.extended
 def test_two_nodes(pair):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     flags = [pair[0], "--base", pair[1], "--tensor-parallel-size=2", "--nnodes=2", *FLAGS]
-    flags += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", "conformative", "serve", *flags, "--node-rank=1", "--headless"]
-    with subprocess.Popen(command, env=os.environ | ENV, process_group=0) as second:
-        try:
-            with Server(*flags, "--node-rank=0", env=ENV) as server:
-                assert worst_error(server, pair) < TOLERANCE
-        finally:
-            os.killpg(second.pid, signal.SIGKILL)
+    flags += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    second = Child([*SERVE, *flags, "--node-rank=1", "--headless"], env=os.environ | ENV)
+    with second, Server(*flags, "--node-rank=0", env=ENV) as server:
+        assert worst_error(server, pair) < TOLERANCE
