@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from conformative import UserError
-from conformative_server.cpu import panels
+from conformative_server.cpu import panels, tile
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # input, unused, bias
 
@@ -31,9 +31,9 @@ def leave_unpacked(layer: Any, remove_weight: bool) -> None:
 
 def pack(weight: Tensor, int8: bool = False) -> Product:
     whole_words = weight.shape[1] % 4 == 0
-    if int8 and not (panels.HAS_INT8 and whole_words):
+    if int8 and not (tile.HAS_INT8 and whole_words):
         raise UserError("int8 needs a CPU with AVX-512 VNNI, and layer sizes that divide by 4.")
-    suits = weight.dtype == torch.bfloat16 and panels.HAS_BFLOAT16 and not panels.HAS_AMX
+    suits = weight.dtype == torch.bfloat16 and not tile.HAS_AMX
     return panels.Panels(weight, int8) if int8 or (suits and whole_words) else _onednn(weight)
 
 

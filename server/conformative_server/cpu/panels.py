@@ -1,10 +1,11 @@
-"""Matrix products on AVX-512's dot-product instructions, for bfloat16 and int8 weights.
+"""Matrix products for bfloat16 and int8 weights.
 
 A decode step makes hundreds of small products. oneDNN spends 10 to 20 microseconds on setting up
-each, and cannot scale int8 token by token.
+each, cannot scale int8 token by token, and without AVX-512 needs the weights in float32.
 
 Weights lie in panels of LANES output channels, [num_panels, depth, LANES] words of 32 bits. A
-word holds two bfloat16 or four int8 inputs, which one instruction multiplies and adds.
+word holds two bfloat16 or four int8 inputs, which one of AVX-512's instructions multiplies and
+adds. A CPU without it widens the two bfloat16 in its registers, so memory is read no more.
 """
 
 from typing import Any
@@ -12,36 +13,24 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic
 from torch import Tensor
 
 from conformative_server.cpu.simd import (
     LANES,
     LIKE,
-    call,
     kernel,
     largest,
     load,
     maximum,
     pointer,
     splat,
-    spread,
     store,
 )
 from conformative_server.cpu.tape import launch
+from conformative_server.cpu.tile import HAS_BFLOAT16, TILE, multiply_tile
 
-TILE = 12  # rows whose sums fit in the registers
-BLOCK = 10 * TILE  # rows that stay in a core's cache while the panels pass
+BLOCK = 120  # rows that stay in a core's cache while the panels pass
 ZERO = 128  # the unsigned byte that stands for an input of 0
-
-_FEATURES = (numba.config.CPU_FEATURES or get_host_cpu_features()).split(",")
-HAS_INT8 = "+avx512vnni" in _FEATURES
-HAS_BFLOAT16 = HAS_INT8 and "+avx512bf16" in _FEATURES
-HAS_AMX = "+amx-bf16" in _FEATURES
 
 
 class _Arena:
@@ -100,17 +89,22 @@ def _multiply(
     width: int,
     threads: int,
 ) -> None:
-    quantised = np.empty((rows if scales_at else 0, 4 * depth), np.uint8)
-    steps = np.empty(len(quantised), np.float32)
-    _quantise(pointer(x_at, like), quantised, steps)
-    source = np.intp(quantised.ctypes.data) if scales_at else x_at
-    addresses = source, bias_at, out_at, words_at, scales_at
+    widens = not (HAS_BFLOAT16 or scales_at)
+    pitch = 8 * depth if widens else 4 * depth  # bytes in a row of inputs
+    converted = np.empty((rows if widens or scales_at else 0, pitch), np.uint8)
+    source = np.intp(converted.ctypes.data) if len(converted) else x_at
+    steps = np.empty(rows if scales_at else 0, np.float32)
+    _quantise(pointer(x_at, like), converted, steps)
+    size = 2 * depth * rows * widens
+    for i in range(0, size, LANES):
+        store(pointer(source, np.float32(0)), i, size - i, load(pointer(x_at, like), i, size - i))
+    addresses = source, pitch, bias_at, out_at, words_at, scales_at
     num_panels = -(-width // LANES)
     for thread in numba.prange(threads):
         me = np.intp(thread)
         first, end = me * num_panels // threads, (me + 1) * num_panels // threads
         _multiply_panels(like, addresses, steps, rows, depth, width, first, end)
-    quantised[:0] = 0  # numba would free it after its last use, before the threads had read it.
+    converted[:0] = 0  # numba would free it after its last use, before the threads had read it.
 
 
 @kernel
@@ -141,7 +135,7 @@ def _multiply_panels(
     first: int,
     end: int,
 ) -> None:
-    x_at, bias_at, out_at, words_at, scales_at = addresses
+    x_at, pitch, bias_at, out_at, words_at, scales_at = addresses
     bias, out = pointer(bias_at, like), pointer(out_at, like)
     scales, panel_bytes = pointer(scales_at, np.float32(0)), 4 * depth * LANES
     for block in range(0, rows, BLOCK):
@@ -156,8 +150,8 @@ def _multiply_panels(
                 # While it works, each tile fetches its share of the next panel, or a page ahead.
                 lead = panel_bytes + tile * panel_bytes // num_tiles if num_tiles > 1 else 4096
                 kind = height + TILE * (scales_at > 0)
-                rows_at, ahead = x_at + 4 * top * depth, panel_at + lead
-                sums = _tile(kind, rows_at, panel_at, depth, ahead, 64 // num_tiles)
+                rows_at, ahead = x_at + top * pitch, panel_at + lead
+                sums = multiply_tile(kind, rows_at, panel_at, depth, ahead, 64 // num_tiles)
                 for row in range(top, top + height):
                     y = load(sums, (row - top) * LANES, LANES)
                     if scales_at:
@@ -166,51 +160,3 @@ def _multiply_panels(
                     if bias_at:
                         y = y + load(bias, column, count)
                     store(out, row * width + column, count, y)
-
-
-@intrinsic
-def _tile(context: Any, kind: Any, x: Any, panel: Any, depth: Any, ahead: Any, pace: Any) -> Any:
-    """The sums of `kind` rows in bfloat16, or `kind - TILE` in int8, as float32 [rows, LANES]."""
-    words, floats = ir.VectorType(ir.IntType(32), 16), ir.VectorType(ir.FloatType(), 16)
-
-    def emit(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        result = cgutils.alloca_once(b, floats, size=2 * TILE)
-        done = b.append_basic_block()
-        switch = b.switch(args[0], done)
-        for kind in range(0 if HAS_BFLOAT16 else TILE, 2 * TILE):
-            switch.add_case(kind + 1, case := b.append_basic_block())
-            b.position_at_end(case)
-            int8, height = divmod(kind, TILE)
-            for i, total in enumerate(accumulate(b, int8, height + 1, *args[1:])):
-                b.store(b.sitofp(total, floats) if int8 else total, cgutils.gep(b, result, i))
-            b.branch(done)
-        b.position_at_end(done)
-        return b.bitcast(result, floats.element.as_pointer())
-
-    def accumulate(b: ir.IRBuilder, int8: int, height: int, *args: ir.Value) -> list[ir.Value]:
-        x, panel, depth, ahead, pace = args
-
-        def at(base: ir.Value, index: ir.Value, size: int, kind: ir.Type) -> ir.Value:
-            return b.inttoptr(b.add(base, b.mul(index, index.type(size))), kind.as_pointer())
-
-        zero = ir.Constant(words if int8 else floats, None)
-        sums = [cgutils.alloca_once_value(b, zero) for _ in range(2 * height)]
-        with cgutils.for_range(b, depth) as loop:
-            k = loop.index
-            lines = [b.add(b.add(k, k), k.type(half)) for half in (0, 1)]
-            weights = [b.load(at(panel, line, 64, words), align=4) for line in lines]
-            for line in lines:
-                target = at(ahead, b.mul(line, pace), 1, ir.IntType(8))
-                call(b, "llvm.prefetch.p0", ir.VoidType(), target, *map(words.element, (0, 2, 1)))
-            for row in range(height):
-                word = at(x, b.add(k, b.mul(depth, k.type(row))), 4, words.element)
-                inputs = spread(b, b.load(word, align=2), words.count)
-                for total, weight in zip(sums[2 * row :], weights, strict=False):
-                    b.store(dot(b, b.load(total), inputs, weight), total)
-        return [b.load(total) for total in sums]
-
-    def dot(b: ir.IRBuilder, total: ir.Value, x: ir.Value, weight: ir.Value) -> ir.Value:
-        name = "avx512.vpdpbusd" if total.type == words else "avx512bf16.dpbf16ps"
-        return call(b, f"llvm.x86.{name}.512", total.type, total, x, weight)
-
-    return types.CPointer(types.float32)(*[types.intp] * 6), emit

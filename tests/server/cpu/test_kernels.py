@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from conformative_server.cpu import linear, panels, sampling
+from conformative_server.cpu import linear, sampling, tile
 from conformative_server.cpu.simd import LANES
 
 DTYPES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
@@ -75,10 +75,10 @@ def product_error(rows, inputs, width, dtype, int8=False):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("int8", [False, True][: 1 + panels.HAS_INT8])
+@pytest.mark.parametrize("int8", [False, True][: 1 + tile.HAS_INT8])
 def test_linear(dtype, int8):
     for rows in *range(1, 14), 25, 250:
-        assert product_error(rows, 100, 70, dtype, int8) < (0.07 if int8 else DTYPES[dtype])
+        assert product_error(rows, 300, 70, dtype, int8) < (0.07 if int8 else DTYPES[dtype])
     assert product_error(3, 33, 5, dtype) < DTYPES[dtype]
 
 

@@ -4,8 +4,6 @@ import torch
 from conformative_server.cpu import panels
 from conformative_server.cpu.tape import Player
 
-pytestmark = pytest.mark.skipif(not panels.HAS_BFLOAT16, reason="no AVX-512 bfloat16")
-
 
 @pytest.mark.parametrize("between", ["view", "relu", "copying view"])
 def test_a_player_gives_what_the_function_gives(between):

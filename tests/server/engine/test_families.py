@@ -146,7 +146,7 @@ def test_lora_adapts_the_instruct_tower_alone(tmp_path):
 
 @cpu_only
 def test_an_int8_base_is_near_the_exact_one_and_spares_the_instruct(tmp_path):
-    from conformative_server.cpu.panels import HAS_INT8
+    from conformative_server.cpu.tile import HAS_INT8
 
     if not HAS_INT8:
         pytest.skip("this CPU has no AVX-512 VNNI")
