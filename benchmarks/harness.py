@@ -8,9 +8,9 @@ from typing import Any
 
 import httpx
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from conformative.processes import SERVE, LocalServer, free_port
+from conformative_server.commands.bench.systems import metric
 
 __all__ = ["SERVE", "Server", "free_port", "survivors"]
 
@@ -48,9 +48,7 @@ class Server(LocalServer):
         return sum(p.memory_full_info().pss for p in self.processes()) / 2**20
 
     def metric(self, name: str, **labels: Any) -> float:
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = (s for family in families for s in family.samples if s.name == name)
-        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+        return metric(self.http.get("/metrics").text, name, **labels)
 
     def becomes_idle(self, timeout_s: float = 30) -> bool:
         deadline = time.monotonic() + timeout_s

@@ -18,6 +18,8 @@ import httpx
 from conformative import UserError
 
 SERVE = (sys.executable, "-m", "conformative", "serve")
+# A pair ignores a checkpoint's own top-k and penalties, so its peer must too.
+SERVE_PLAIN = (sys.executable, "-mvllm.entrypoints.cli.main", "serve", "--generation-config=vllm")
 _POLL_S, _PROBE_S, _STOP_S = 0.2, 10, 30
 _LOG_LINES = 30
 

@@ -53,11 +53,17 @@ class PortableCpuPlatform(CpuPlatform):
         from vllm.config import CUDAGraphMode
 
         from conformative_server.cpu.simd import LANES
+        from conformative_server.cpu.tile import SPARE_ROWS
 
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "conformative_server.cpu.worker.CpuWorker"
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = LANES
+        drafts = vllm_config.speculative_config
+        if drafts and not drafts.num_speculative_tokens_per_batch_size:
+            drafts.num_speculative_tokens_per_batch_size = [
+                (size, size, SPARE_ROWS // size - 1) for size in range(1, SPARE_ROWS + 1)
+            ]
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         vllm_config.compilation_config.cudagraph_capture_sizes = []

@@ -28,7 +28,6 @@ from conformative_server.cpu.simd import (
 )
 
 INF = np.float32(np.inf)
-DRAFT_SALT = 1 << 30  # keeps a draft's noise apart from the noise of the draw that checks it
 
 
 def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
@@ -67,20 +66,13 @@ def gumbel_sample(
     pos: Tensor,
     apply_temperature: bool,
     is_drafting: bool,
-    logits_cache: Tensor | None = None,
-    logits_cache_col: Tensor | None = None,
     **unused: Any,
 ) -> Tensor:
     """With the noise of vLLM's float32 kernel, so a seed means the same on a CPU and a GPU."""
     rows, own = logits.float().contiguous().numpy(), temperature.numpy()[slots.numpy()]
-    keys = seeds.numpy()[slots.numpy()]
-    if logits_cache is not None and logits_cache_col is not None:
-        keys ^= int(logits_cache_col) << 32
-        logits_cache[slots, logits_cache_col, : logits.shape[1]] = logits
     if apply_temperature:
         rows = rows / np.where(own > 0, own, 1)[:, None]
-    positions = pos.numpy() + is_drafting * DRAFT_SALT
-    return torch.from_numpy(draw(rows, own > 0, keys, positions))
+    return torch.from_numpy(draw(rows, own > 0, seeds.numpy()[slots.numpy()], pos.numpy()))
 
 
 @inline

@@ -1,16 +1,12 @@
 """numpy and torch in place of the Triton kernels that feed a draft model and check its tokens."""
 
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from conformative_server.cpu.batch import rows_and_places
-from conformative_server.cpu.sampling import draw
-
-COIN_SALT = 1 << 29  # keeps the noise that accepts a token apart from the noise that draws one
+from conformative_server.cpu.sampling import gumbel_sample
 
 
 def expand_idx_mapping(slots: Tensor, _: int, starts: Tensor, *unused: Any, **__: Any) -> Any:
@@ -55,49 +51,29 @@ def prepare_draft_inputs(
 
 def rejection_sample(
     scores: Tensor,  # [num_rows, vocab]
-    drafts: Any,  # its `values` are the draft's logits; None if it proposed without sampling
+    _: Any,
     token_ids: Tensor,  # [num_rows]: the last token, then the proposals
     starts: Tensor,
     positions: Tensor,
     slots: Tensor,
-    _: Tensor,
-    __: Tensor,
+    row_slots: Tensor,
+    places: Tensor,
     temperature: Tensor,
     seeds: Tensor,
     num_steps: int,
     *unused: Any,
-    draft_temperature: Tensor,
-    **___: Any,
+    **__: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Leviathan et al. (2023). It draws from the same distribution as vLLM's, with other noise."""
-    ids, counts = token_ids.tolist(), torch.zeros(len(slots), dtype=torch.int32)
-    sampled = torch.zeros(len(slots), num_steps + 1, dtype=torch.int64)
+    """Draw each row as if there were no draft, and keep the tokens up to the first that differs.
 
-    def pick(weights: Tensor, position: int) -> int:
-        noise = np.array([noisy]), seeds[slot, None].numpy(), np.array([position])
-        return int(draw(weights.log()[None].numpy(), *noise)[0])
-
-    for request, (start, end) in enumerate(pairwise(starts.tolist())):
-        noisy = bool(temperature[slot := int(slots[request])])
-        for step, row in enumerate(range(start, end)):
-            p, position = scores[row].float().softmax(0), int(positions[row])
-            proposal = ids[row + 1] if row + 1 < end else -1
-            if noisy and proposal >= 0:
-                q = torch.zeros_like(p).index_fill_(0, token_ids[row + 1].long(), 1)
-                if drafts is not None and draft_temperature[slot]:
-                    q = (
-                        drafts.values[slot, step, : len(p)] / draft_temperature[slot, None]
-                    ).softmax(0)
-                odds = torch.stack([(q[proposal] - p[proposal]).relu(), p[proposal]])
-                token = (
-                    proposal if pick(odds, position + COIN_SALT) else pick((p - q).relu(), position)
-                )
-            else:
-                token = pick(p, position)
-            sampled[request, step], counts[request] = token, step + 1
-            if token != proposal:
-                break
-    return sampled, counts
+    The draft drew with the same noise, so it agrees nearly as often as vLLM's kernel would accept
+    (Daliri et al., 2024), and a seed gives the same reply however many tokens were drafted.
+    """
+    drawn = gumbel_sample(scores, row_slots, temperature, seeds, positions, False, False)
+    rows = torch.from_numpy(rows_and_places(starts, len(slots))[0])
+    sampled = drawn.new_zeros(len(slots), num_steps + 1).index_put_((rows, places), drawn)
+    ends = (places + 1).where(drawn != token_ids.roll(-1), num_steps + 1)
+    return sampled, starts.diff().scatter_reduce(0, rows, ends, "amin")
 
 
 def flatten_sampled(

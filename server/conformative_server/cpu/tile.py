@@ -19,6 +19,7 @@ HAS_AMX = "+amx-bf16" in _FEATURES
 # A panel is two vectors wide. The registers hold the sums of TILE rows for one half of it, and of
 # ABREAST rows for both. Above that, the halves take turns.
 TILE, ABREAST = (12, 12) if "+avx512f" in _FEATURES else (6, 2)
+SPARE_ROWS = TILE * 4 // 3  # about as many as are multiplied in the time that weights take to read
 TURN = 64  # words of depth, few enough that the second half finds its inputs in the nearest cache
 
 WORDS, FLOATS = ir.VectorType(ir.IntType(32), 16), ir.VectorType(ir.FloatType(), 16)

@@ -1,7 +1,6 @@
 """A request's options and model name reach the sampler, or are refused by name."""
 
 import json
-import sys
 from functools import cache
 from unittest.mock import Mock
 
@@ -12,6 +11,7 @@ from vllm import SamplingParams
 
 from benchmarks.harness import Server
 from conformative.options import DIVERSE, Options
+from conformative.processes import SERVE_PLAIN
 from conformative_server.api.names import extra_names
 from conformative_server.engine.plan import Plan
 from conformative_server.pair.config import PairConfig
@@ -85,9 +85,8 @@ def test_one_model_alone_has_its_own_logprobs(server, name, checkpoint, fields):
 def test_one_model_alone_draws_the_tokens_that_plain_vllm_draws(server, name, checkpoint):
     flags = ["--host=127.0.0.1", "--dtype=float32", "--logprobs-mode=processed_logprobs"]
     flags += ["--max-model-len=512", "--kv-cache-memory-bytes=100000000"]
-    command = sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"
     body = {"prompt": PROMPT, "max_tokens": 24, "logprobs": 0, "seed": 1}
-    with Server(checkpoint, *flags, command=command) as plain:
+    with Server(checkpoint, *flags, command=SERVE_PLAIN) as plain:
         for fields in {}, {"temperature": 1.5}, {"top_k": 40, "repetition_penalty": 1.2}:
             ours, theirs = (
                 each.http.post("/v1/completions", json=body | fields | {"model": model}).json()

@@ -43,6 +43,9 @@ class Scripted:
     def thaw(self):
         self.log.append(f"thaw {self.name}")
 
+    def drafts(self):
+        return 0, 0
+
     def processes(self):
         return [psutil.Process()]
 
@@ -170,9 +173,32 @@ def test_the_table_gives_medians_ranges_and_the_pairs_lead():
 def test_both_servers_get_the_same_flags_and_only_the_pair_a_base():
     args = parse(["a", "--base", "b", "--base-quantization", "int8", "--", "--max-num-seqs", "9"])
     _, single, pair = (" ".join(system.command) for system in systems(args, "cpu"))
-    same = "serve a --dtype bfloat16 --max-num-seqs 9"
-    assert single.endswith(f"vllm.entrypoints.cli.main {same} --generation-config vllm")
-    assert pair.endswith(f"conformative {same} --base b --base-quantization int8")
+    same = "a --dtype bfloat16 --max-num-seqs 9"
+    assert single.endswith(f"vllm.entrypoints.cli.main serve --generation-config=vllm {same}")
+    assert pair.endswith(f"conformative serve {same} --base b --base-quantization int8")
+
+
+def test_a_draft_goes_only_to_the_systems_named_for_it(capsys):
+    single, pair = systems(parse(["a", "--base", "b", "--draft", "c", "--draft-tokens=2"]), "cpu")
+    assert (single.name, pair.name) == ("single", "pair+draft")
+    assert "speculative" not in " ".join(single.command)
+    drafts = json.loads(pair.command[-1].removeprefix("--speculative-config="))
+    assert (drafts["model"], drafts["num_speculative_tokens"]) == ("c", 2)
+    with pytest.raises(SystemExit):
+        parse(["a", "--base", "b", "--systems", "pair+draft"])
+    assert "needs --draft" in capsys.readouterr().err
+
+
+def test_a_drafted_pair_leads_the_table_with_the_share_that_it_accepted():
+    run = Run("2x3", "pair", 600, 3.0, 0.25, 0.01, 0.02, 3 << 30)
+    runs = [run, replace(run, system="pair+draft", elapsed_s=2, accepted=0.4)]
+    entrants = [Scripted("pair", []), Scripted("pair+draft", [])]
+    contest = Contest(entrants, {"2x3": JOB}, [], 1, 1, False, {"pair": Start(30, 1)}, runs)
+    text = Report({}, Roofline("test", 1, 1, 2), {"2x3": 900}, contest).as_markdown()
+    assert [" ".join(line.split()) for line in text.splitlines() if "2x3" in line] == [
+        "| 2x3 | pair+draft | 1 | 300.0 | | | 250 | 10.0 | 20.0 | 3.0 | 40% |",
+        "| 2x3 | pair | 1 | 200.0 | 1.50x | 900 | 250 | 10.0 | 20.0 | 3.0 | |",
+    ]
 
 
 def test_a_small_job_gets_only_the_cache_that_it_needs(tmp_path):

@@ -54,6 +54,7 @@ def llm(oracle, draft, method):
         "greedy": {"model": draft},
         "ngram": {"method": "ngram", "prompt_lookup_max": 1},
     }[method] | {"num_speculative_tokens": 3}
+    drafts["num_speculative_tokens_per_batch_size"] = [(1, 16, 3)]  # A CPU would draft fewer.
     limits = {"max_num_batched_tokens": 96, "max_num_seqs": 16, "max_model_len": 128}
     with engine(
         oracle.instruct,
@@ -143,3 +144,19 @@ class TestDrafts:
     def test_base_prompt_is_refused(self, llm):
         with pytest.raises(Exception, match=r"base_prompt: .* speculative"):
             llm.generate(STORY, request(base_prompt="Once"))
+
+
+def test_on_a_cpu_a_full_batch_drafts_nothing_and_a_seed_repeats_regardless(oracle, draft):
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        pytest.skip("a GPU keeps vLLM's own rules")
+    drafts = {"model": draft, "draft_sample_method": "probabilistic", "num_speculative_tokens": 3}
+    params = [request(seed, allowed_token_ids=FEW, max_tokens=12) for seed in range(20)]
+    with engine(oracle.instruct, oracle.base, speculative_config=drafts, max_num_seqs=20) as llm:
+        together = llm.generate([{"prompt_token_ids": FEW}] * 20, params, use_tqdm=False)
+        assert counter(llm, "spec_decode_num_draft_tokens") == 0
+        for own, expected in zip(params[:6], together, strict=False):
+            (alone,) = llm.generate({"prompt_token_ids": FEW}, own, use_tqdm=False)
+            assert alone.outputs[0].token_ids == expected.outputs[0].token_ids
+        assert accepted(llm) > 10

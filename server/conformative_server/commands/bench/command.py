@@ -10,7 +10,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from conformative import UserError
-from conformative.processes import unwind_on_signals
+from conformative.processes import SERVE, SERVE_PLAIN, unwind_on_signals
 from conformative_server import environment
 from conformative_server.commands.bench.systems import Loop, Server, System
 from conformative_server.commands.bench.workload import CHAT_TURNS, LONG_PROMPT_TOKENS, Cell, Job
@@ -18,8 +18,9 @@ from conformative_server.pair.config import DEFAULT_INSTRUCT, PairConfig
 from conformative_server.pair.families import default_base
 from conformative_server.pair.shape import Shape
 
-# In starting order: Transformers downloads the models, so the servers' times leave that out.
-SYSTEMS = ("transformers", "single", "pair")
+USUAL = ["transformers", "single", "pair"]
+DRAFTED = ["single+draft", "pair+draft"]
+SYSTEMS = [*USUAL, *DRAFTED, "transformers-float32"]
 QUICK = ["1x128", "8x128", "50x128"]
 FULL = [f"{n}x{tokens}" for tokens in (128, 500) for n in (1, 8, 50, 256)]
 FULL += ["1x128:long", "8x128:chat"]
@@ -47,14 +48,15 @@ def main(argv: list[str]) -> int:
     jobs = {str(cell): cell.job(tokenizer, args.gamma) for cell in cells}
     warm_ups = [cell.job(tokenizer, args.gamma) for cell in WARM_UPS]
     if not on_gpu:
-        args.serve_flags[:0] = room_for([*jobs.values(), *warm_ups], models, args.dtype)
+        cached = [*models, Shape.read(args.draft)] if args.draft else models
+        args.serve_flags[:0] = room_for([*jobs.values(), *warm_ups], cached, args.dtype)
     contest = Contest(systems(args, device), jobs, warm_ups, args.repeats, args.enough_s, on_gpu)
 
     # In a child, which gives the GPU back when it ends.
     with ProcessPoolExecutor(1, get_context("spawn")) as child:
         roofline = child.submit(Roofline.measure, device, args.dtype).result()
     limits = {cell: roofline.tokens_per_s(models, job) for cell, job in jobs.items()}
-    shown = ("instruct", "base", "base_quantization", "gamma", "dtype", "serve_flags")
+    shown = ("instruct", "base", "base_quantization", "draft", "gamma", "dtype", "serve_flags")
     settings = {name: value for name in shown if (value := getattr(args, name)) not in (None, [])}
     settings |= {name: metadata.version(name) for name in ("vllm", "transformers", "torch")}
     report = Report(settings, roofline, limits, contest)
@@ -81,19 +83,20 @@ def room_for(jobs: list[Job], models: list[Shape], dtype: str) -> list[str]:
 
 
 def systems(args: argparse.Namespace, device: str) -> list[System]:
-    python = [sys.executable, "-m"]
-    serve = ["serve", args.instruct, "--dtype", args.dtype, *args.serve_flags]
-    pair = [*python, "conformative", *serve, "--base", args.base]
+    flags = [args.instruct, "--dtype", args.dtype, *args.serve_flags]
+    single, pair = [*SERVE_PLAIN, *flags], [*SERVE, *flags, "--base", args.base]
     if args.base_quantization:
         pair += ["--base-quantization", args.base_quantization]
-    # The pair ignores a checkpoint's own top-k and penalties, so its peer must too.
-    single = [*python, "vllm.entrypoints.cli.main", *serve, "--generation-config", "vllm"]
-    loop = [*python, f"{__package__}.peer", args.instruct, args.base, args.dtype, device]
-    loop.append(str(args.limit_s))
-    every = [
-        Loop("transformers", loop),
+    drafts = {"model": args.draft, "num_speculative_tokens": args.draft_tokens}
+    draft = "--speculative-config=" + json.dumps(drafts | {"draft_sample_method": "probabilistic"})
+    loop = [sys.executable, "-m", f"{__package__}.peer", args.instruct, args.base]
+    every = [  # Transformers starts first, so the servers' times leave out the download.
+        Loop("transformers", [*loop, args.dtype, device, str(args.limit_s)]),
+        Loop("transformers-float32", [*loop, "float32", device, str(args.limit_s)]),
         Server("single", single, mixed=False),
+        Server("single+draft", [*single, draft], mixed=False),
         Server("pair", pair, mixed=True),
+        Server("pair+draft", [*pair, draft], mixed=True),
     ]
     return [system for system in every if system.name in args.systems]
 
@@ -102,12 +105,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="conformative bench",
         description=__doc__,
-        epilog="Flags after -- go to both servers: conformative bench -- --max-num-seqs 64",
+        epilog="Flags after -- go to every server: conformative bench -- --max-num-seqs 64",
     )
     add = parser.add_argument
     add("instruct", nargs="?", default=DEFAULT_INSTRUCT, metavar="INSTRUCT", help="%(default)s")
     add("--base", help="(default: the model that INSTRUCT was tuned from)")
     add("--base-quantization", metavar="METHOD", help="for the pair's server only")
+    add("--draft", metavar="MODEL", help="a small model that drafts for the systems named +draft")
+    add("--draft-tokens", type=int, default=4, metavar="N", help="at each step (default: 4)")
     add("--gamma", type=float, default=0.5, help="(default: %(default)s)")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add(
@@ -119,7 +124,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         f"for {CHAT_TURNS} turns (default: {' '.join(QUICK)})",
     )
     add("--full", action="store_const", dest="cells", const=FULL, help=" ".join(FULL))
-    add("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, help="(default: all)")
+    usual = f"(default: {' '.join(USUAL)}, or with --draft: single pair+draft)"
+    add("--systems", nargs="+", choices=SYSTEMS, help=usual)
     add("--repeats", type=int, default=3, metavar="N", help="most runs of a cell (default: 3)")
     add(
         "--enough",
@@ -140,8 +146,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="write every run here too")
     end = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:end], argparse.Namespace(serve_flags=argv[end + 1 :]))
-    if not (args.repeats > 0 and args.enough_s > 0):
-        parser.error("--repeats and --enough must be above 0")
+    if not (args.repeats > 0 and args.enough_s > 0 and args.draft_tokens > 0):
+        parser.error("--repeats, --enough and --draft-tokens must be above 0")
+    args.systems = args.systems or (["single", "pair+draft"] if args.draft else USUAL)
+    if not args.draft and set(args.systems) & set(DRAFTED):
+        parser.error("a system with +draft needs --draft MODEL")
     args.base = args.base or default_base(args.instruct)
     PairConfig.parse({"base": args.base, "defaults": {"gamma": args.gamma}})
     return args

@@ -30,6 +30,7 @@ class Run:
     gap_p99_s: float
     peak_bytes: int
     projected: bool = False  # Steps slow down as the context grows, so its speed is an upper bound.
+    accepted: float | None = None  # the share of drafted tokens
 
     @property
     def tokens_per_s(self) -> float:
@@ -88,6 +89,7 @@ class Contest:
     def _time(self, system: System, cell: str) -> Run:
         job, done = self.jobs[cell], threading.Event()
         gauge = _gpu_bytes if self.on_gpu else _resident_bytes(system.processes())
+        earlier = system.drafts()
         with ThreadPoolExecutor(1) as pool:
             peak_bytes = pool.submit(_peak, gauge, done)
             started_s = time.perf_counter()
@@ -96,6 +98,7 @@ class Contest:
                 elapsed_s = time.perf_counter() - started_s
             finally:
                 done.set()
+        accepted, proposed = np.subtract(system.drafts(), earlier).tolist()
         num_tokens = sum(len(reply.token_ids) for reply in replies)
         due = len(job.prompts) * (1 + len(job.follow_ups)) * job.new_tokens
         gaps_s = np.concatenate([np.diff(reply.arrivals_s) for reply in replies])
@@ -113,6 +116,7 @@ class Contest:
             gap_p99_s=float(np.percentile(gaps_s, 99)),
             peak_bytes=peak_bytes.result(),
             projected=projected,
+            accepted=accepted / proposed if proposed else None,
         )
 
 

@@ -52,19 +52,21 @@ class Report:
         cell, system = runs[0].cell, runs[0].system
         speeds = [run.tokens_per_s for run in runs]
         spread = f" ({min(speeds):.1f}-{max(speeds):.1f})" if len(runs) > 1 else ""
-        ours = [run.tokens_per_s for run in self.contest.runs_of(cell, "pair")]
-        is_peer = system != "pair"
+        pair = "pair+draft" if self.contest.runs_of(cell, "pair+draft") else "pair"
+        ours = [run.tokens_per_s for run in self.contest.runs_of(cell, pair)]
+        is_peer = system != pair
         at_most, at_least = "<>" if any(run.projected for run in runs) else ("", "")
         lead = f"{at_least}{median(ours) / median(speeds):.2f}x" if ours and is_peer else ""
+        shares = [run.accepted for run in runs if run.accepted is not None]
         return {
             "Cell": cell,
             "System": system,
             "Runs": str(len(runs)),
             "Tokens/s": f"{at_most}{median(speeds):.1f}{spread}",
             "Pair / this": lead,
-            "Roofline": "" if is_peer else f"{self.limits[cell]:.0f}",
+            "Roofline": f"{self.limits[cell]:.0f}" if system == "pair" else "",
             "First token, ms": f"{1000 * median(run.first_token_s for run in runs):.0f}",
             "Gap p50, ms": f"{1000 * median(run.gap_p50_s for run in runs):.1f}",
             "Gap p99, ms": f"{1000 * median(run.gap_p99_s for run in runs):.1f}",
             "Peak GiB": f"{max(run.peak_bytes for run in runs) / GIB:.1f}",
-        }
+        } | ({"Accepted": f"{median(shares):.0%}"} if shares else {})

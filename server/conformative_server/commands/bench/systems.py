@@ -12,7 +12,9 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 import aiohttp
+import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from conformative.processes import Child, LocalServer, signal_group
 from conformative_server.commands.bench.streaming import stream
@@ -29,6 +31,10 @@ class System[Program: Child](ABC):
 
     @abstractmethod
     def run(self, job: Job) -> list[Reply]: ...
+
+    def drafts(self) -> tuple[float, float]:
+        """How many drafted tokens were accepted so far, and how many were proposed."""
+        return 0, 0
 
     @abstractmethod
     def _program(self, env: dict[str, str]) -> Program: ...
@@ -63,8 +69,19 @@ class Server(System[LocalServer]):
         except aiohttp.ClientError:
             raise self._child.failure(f"the system {self.name!r} stopped") from None
 
+    def drafts(self) -> tuple[float, float]:
+        page = httpx.get(f"{self._child.url}/metrics", timeout=None, trust_env=False).text
+        name = "vllm:spec_decode_num_{}_tokens_total".format
+        return metric(page, name("accepted")), metric(page, name("draft"))
+
     def _program(self, env: dict[str, str]) -> LocalServer:
         return LocalServer(self.command, env=env)
+
+
+def metric(page: str, name: str, **labels: str) -> float:
+    """The sum of a server's series of this name and with these labels."""
+    samples = (s for family in text_string_to_metric_families(page) for s in family.samples)
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
 class _Peer(Child):
