@@ -25,7 +25,7 @@ EMBED = Embedder("sentence-transformers/all-MiniLM-L6-v2")
 PLAIN = {"gamma": 1, "top_p": 0.95}
 SETTINGS = {
     "peer": PLAIN,  # draws twice as many, and keeps those farthest apart
-    "instruct": PLAIN,  # the first half of the peer's, if those were drawn
+    "instruct": PLAIN,  # the first half of the peer's, if drawn; the second is instruct-again
     "spread": PLAIN | {"spread": 1},
     "paper": {"gamma": 0.5, "top_p": 0.95, "control_tokens": "mix", "base_context": "same"},
     "min-p": {"gamma": 1, "min_p": 0.1, "temperature": 1.5},
@@ -70,7 +70,9 @@ async def sample(client, arm, prompt, args):
     lengths = [len(choice["token_ids"]) for choice in reply["choices"]]
     tokens = sum(lengths) + reply["usage"].get("spread", {}).get("dropped_tokens", 0)
     if arm == "peer":
-        return {"instruct": (texts[:n], sum(lengths[:n])), arm: (farthest_apart(texts, n), tokens)}
+        halves = {"instruct": slice(n), "instruct-again": slice(n, None)}
+        plain = {name: (texts[half], sum(lengths[half])) for name, half in halves.items()}
+        return plain | {arm: (farthest_apart(texts, n), tokens)}
     return {arm: (list_items(texts[0], args.n) if arm == "list" else texts, tokens)}
 
 

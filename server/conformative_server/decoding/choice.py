@@ -1,4 +1,4 @@
-"""Which openings to keep: those that are unlike one another, and likely."""
+"""Which openings to keep: those that are unlike one another, likely, and to the point."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,7 @@ SPARE = 1.5  # openings drawn for each sample, beyond its own, at spread 1
 MIN_SAMPLES = 4  # Fewer get as many spares as this, since a small batch costs little more than one.
 MIN_COST = 8  # tokens; a shorter reply still takes a place in the queue and reads the prompt
 LIKELIHOOD = 0.1  # the similarity that one nat a token makes up for
+FIDELITY = 0.4  # the similarity that taking up all of the request's words makes up for
 REPEAT = 0.3  # the similarity at which more draws are worth their tokens
 
 
@@ -19,16 +20,19 @@ def choose(
     logprobs: Sequence[float],  # of each opening, for its mean token
     avoided: Sequence[str],
     count: int,
+    request: str = "",
 ) -> tuple[list[int], bool]:
     """The `count` openings to keep, in their order, and whether one of them is a repeat.
 
     Similarity is the cosine between sets of byte trigrams, each weighted by its rarity among these
-    texts, so that whatever the prompt or the language dictates counts for little.
+    texts, so that whatever the prompt or the language dictates counts for little. Fidelity is the
+    share of the request's trigrams that an opening holds. Only those that another text holds too
+    are counted, or one that just read the request back would win.
     """
     bags = [_trigrams(text) for text in (*openings, *avoided)]
     sizes = torch.tensor([len(bag) for bag in bags])
     starts, owners = [0, *sizes.cumsum(0).tolist()], torch.repeat_interleave(sizes)
-    _, grams, holders = torch.cat(bags).unique(return_inverse=True, return_counts=True)
+    table, grams, holders = torch.cat(bags).unique(return_inverse=True, return_counts=True)
     weights = ((len(bags) + 1) / holders[grams].double()).log()
     weights /= owners.bincount(weights**2)[owners].sqrt()
     drawn = slice(starts[len(openings)])
@@ -41,7 +45,11 @@ def choose(
     nearest = (sizes[: len(openings)] == 0).double()  # An empty reply adds nothing.
     for text in range(len(openings), len(bags)):
         nearest = nearest.maximum(similarity_to(text))
-    merit, kept, has_repeat = LIKELIHOOD * weights.new_tensor(logprobs), [], False
+    asked = _trigrams(request)
+    shares = (torch.isin(table, asked) & (holders > 1)).double() / max(len(asked), 1)
+    fidelity = owners[drawn].bincount(shares[grams[drawn]], len(openings))
+    merit = LIKELIHOOD * weights.new_tensor(logprobs) + FIDELITY * fidelity
+    kept, has_repeat = [], False
     for _ in range(count):
         kept.append(best := int((merit - nearest).argmax()))
         has_repeat |= bool(nearest[best] > REPEAT)

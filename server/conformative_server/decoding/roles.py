@@ -59,6 +59,7 @@ class Vocabulary:
     control_ids: tuple[int, ...]  # stop tokens, special tokens and the template's markers
     marker_ids: tuple[int, ...]  # the control tokens that the base was not trained to read
     text_markers: tuple[str, ...]  # the markers that have no token of their own
+    user_turn: tuple[str, str]  # the template's text before and after the user's last message
     spans: Spans | None  # if the model reasons or calls tools
     base_stop_ids: tuple[int, ...]
     line_break_id: int

@@ -87,7 +87,13 @@ class Search:
         avoided = [text[: max(map(len, texts))] for text in self._plan.avoid]
         avoided += [decode(opening.token_ids) for opening in self._earlier]
         logprobs = [opening.logprob / (len(opening.token_ids) or 1) for opening in openings]
-        return choose(texts, logprobs, avoided, count)
+        return choose(texts, logprobs, avoided, count, self.request())
+
+    def request(self) -> str:
+        """The end of the user's last message. To take up an earlier reply would be to repeat it."""
+        before, after = self._towers.vocabulary.user_turn
+        text = self._towers.tokenizer.decode(self._prompt_ids[-2 * OPENING :])
+        return (text.rpartition(before)[2] if before else text).removesuffix(after)
 
     def keep(self, openings: Sequence[Opening]) -> None:
         self._earlier += openings

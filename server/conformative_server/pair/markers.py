@@ -1,7 +1,7 @@
-"""Role markers that are plain text, such as OLMo's `<|user|>`, which takes five ordinary tokens."""
+"""A chat template's role markers. Some are plain text: OLMo's `<|user|>` takes five tokens."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,17 +10,26 @@ from jinja2 import TemplateError
 
 _TAG = re.compile(r"<+[^\s<>]+>+|\[/?[A-Z_]+\]")
 _ROLES = "system", "user", "assistant", "user"
+_MESSAGE = "Hello"
 
 
 def text_markers(tokenizer: Any) -> tuple[str, ...]:
     """The tags that the chat template puts around turns, less those with a token of their own."""
-    tags: set[str] = set()
-    for roles in (_ROLES, _ROLES[1:]) if tokenizer.chat_template else ():
-        turns = [{"role": role, "content": "Hello"} for role in roles]
-        with suppress(TemplateError):  # A template may refuse a system turn.
-            chat = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-            tags.update(_TAG.findall(chat))
+    tags = {tag for chat in _chats(tokenizer) for tag in _TAG.findall(chat)}
     return tuple(sorted(tags - tokenizer.get_added_vocab().keys()))
+
+
+def user_turn(tokenizer: Any) -> tuple[str, str]:
+    """What the template puts between a reply and the user's next message, and after that."""
+    *_, before, after = ["", *"".join(_chats(tokenizer)).split(_MESSAGE)]
+    return before, after
+
+
+def _chats(tokenizer: Any) -> Iterator[str]:
+    for roles in (_ROLES, _ROLES[1:]) if tokenizer.chat_template else ():
+        turns = [{"role": role, "content": _MESSAGE} for role in roles]
+        with suppress(TemplateError):  # A template may refuse a system turn.
+            yield tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
 
 
 def marker_positions(

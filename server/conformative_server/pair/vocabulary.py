@@ -5,7 +5,7 @@ from typing import Any
 
 from conformative import UserError
 from conformative_server.decoding.roles import Spans, Vocabulary
-from conformative_server.pair.markers import text_markers
+from conformative_server.pair.markers import text_markers, user_turn
 
 # A tool call goes on after each of these. vLLM's tool parsers have no common name for them.
 IN_CALLS = "<tool_call>", "<|tool_call>", '<|"|>', "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"
@@ -50,6 +50,7 @@ def read_vocabulary(
         control_ids=tuple(sorted(control)),
         marker_ids=tuple(sorted(control - familiar)),
         text_markers=role_markers,
+        user_turn=user_turn(instruct),
         spans=_spans(instruct, ours, spans, role_markers, control) if spans else None,
         base_stop_ids=tuple(sorted(base_stops)),
         line_break_id=base.encode("\n", add_special_tokens=False)[-1],

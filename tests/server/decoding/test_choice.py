@@ -3,11 +3,13 @@ import math
 import numpy as np
 import pytest
 
-from conformative_server.decoding.choice import LIKELIHOOD, choose
+from conformative_server.decoding.choice import FIDELITY, LIKELIHOOD, choose
 
 
-def slowly(openings, logprobs, avoided, count):
-    texts = [{f" {x} "[i : i + 3] for i in range(len(x))} for x in (*openings, *avoided)]
+def slowly(openings, logprobs, avoided, count, request):
+    asked, *texts = (
+        {f" {x} "[i : i + 3] for i in range(len(x))} for x in (request, *openings, *avoided)
+    )
 
     def dot(a, b):
         return sum(math.log((len(texts) + 1) / sum(t in x for x in texts)) ** 2 for t in a & b)
@@ -17,7 +19,9 @@ def slowly(openings, logprobs, avoided, count):
         cosines = (
             dot(texts[i], x) / math.sqrt(dot(texts[i], texts[i]) * dot(x, x)) for x in others
         )
-        return LIKELIHOOD * logprobs[i] - max(cosines, default=0)
+        taken_up = asked & texts[i] & set().union(*texts[:i], *texts[i + 1 :])
+        merit = LIKELIHOOD * logprobs[i] + FIDELITY * len(taken_up) / len(asked)
+        return merit - max(cosines, default=0)
 
     kept = []
     while len(kept) < count:
@@ -29,7 +33,7 @@ def slowly(openings, logprobs, avoided, count):
 def test_it_agrees_with_the_definition(seed):
     random = np.random.default_rng(seed)
     texts = ["".join(random.choice([*"abc"], random.integers(1, 12))) for _ in range(16)]
-    case = texts[:12], -3 * random.random(12), texts[12 : 12 + seed], 5
+    case = texts[:12], -3 * random.random(12), texts[12 : 12 + seed], 5, texts[-1] + texts[0]
     assert choose(*case)[0] == slowly(*case)
 
 
@@ -37,6 +41,13 @@ def test_neither_a_shared_preamble_nor_letter_case_misleads_it():
     answers = "Switzerland", "switzerland", "Norway", "Greece"
     openings = [f"Certainly! Here is one of the countries in Europe: {a}" for a in answers]
     assert choose(openings, [-0.1, -0.2, -2, -2], [], 3)[0] == [0, 2, 3]
+
+
+def test_it_prefers_openings_on_the_subject_but_not_one_that_reads_the_request_back():
+    request = "Tell me a joke about penguins"
+    openings = ["Why did the cow cross?", "Two penguins meet.", "How do penguins fly?", request]
+    assert choose(openings, [-1, -1.1, -1.1, -1.2], [], 1)[0] == [0]
+    assert choose(openings, [-1, -1.1, -1.1, -1.2], [], 1, request)[0] in ([1], [2])
 
 
 def test_it_needs_no_spaces():
