@@ -71,3 +71,23 @@ def test_an_opening_starts_after_the_reasoning(llm, opened_by_the_prompt):
     assert not opening.read(part([*start, *[600] * 2 * OPENING, END_THINK, 700])).is_whole
     assert opening.read(part([800] * OPENING)).is_whole
     assert (opening.token_ids, opening.logprob) == ([700, *[800] * (OPENING - 1)], -OPENING)
+
+
+def test_the_request_is_the_users_last_message_alone(llm):
+    from conformative_server.engine.plan import Plan
+    from conformative_server.engine.search import Search
+
+    def request_in(text):
+        params, config = request(spread=1), llm.model_config
+        prompt = {"type": "token", "prompt_token_ids": config.towers.tokenizer.encode(text)}
+        return Search(params, Plan.of(params, config.towers), config, prompt).request()
+
+    turns = ("system", "Be brief."), ("user", "A joke?"), ("assistant", "No."), ("user", "Please!")
+    chat = llm.get_tokenizer().apply_chat_template(
+        [{"role": role, "content": text} for role, text in turns],
+        add_generation_prompt=True,
+        tokenize=False,
+    )
+    assert request_in(chat) == "Please!"
+    assert request_in("Once upon a time") == "Once upon a time"
+    assert request_in("7" * 400) == "7" * 2 * OPENING

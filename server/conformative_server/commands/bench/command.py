@@ -21,6 +21,7 @@ from conformative_server.pair.shape import Shape
 USUAL = ["transformers", "single", "pair"]
 DRAFTED = ["single+draft", "pair+draft"]
 SYSTEMS = [*USUAL, *DRAFTED, "transformers-float32"]
+DRAFT_SAMPLING = {"draft_sample_method": "probabilistic", "draft_temperature_scale": 0.8}
 QUICK = ["1x128", "8x128", "50x128"]
 FULL = [f"{n}x{tokens}" for tokens in (128, 500) for n in (1, 8, 50, 256)]
 FULL += ["1x128:long", "8x128:chat"]
@@ -88,7 +89,7 @@ def systems(args: argparse.Namespace, device: str) -> list[System]:
     if args.base_quantization:
         pair += ["--base-quantization", args.base_quantization]
     drafts = {"model": args.draft, "num_speculative_tokens": args.draft_tokens}
-    draft = "--speculative-config=" + json.dumps(drafts | {"draft_sample_method": "probabilistic"})
+    draft = f"--speculative-config={json.dumps(drafts | DRAFT_SAMPLING)}"
     loop = [sys.executable, "-m", f"{__package__}.peer", args.instruct, args.base]
     every = [  # Transformers starts first, so the servers' times leave out the download.
         Loop("transformers", [*loop, args.dtype, device, str(args.limit_s)]),
@@ -112,7 +113,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--base", help="(default: the model that INSTRUCT was tuned from)")
     add("--base-quantization", metavar="METHOD", help="for the pair's server only")
     add("--draft", metavar="MODEL", help="a small model that drafts for the systems named +draft")
-    add("--draft-tokens", type=int, default=4, metavar="N", help="at each step (default: 4)")
+    add("--draft-tokens", type=int, default=3, metavar="N", help="at each step (default: 3)")
     add("--gamma", type=float, default=0.5, help="(default: %(default)s)")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add(
