@@ -90,14 +90,14 @@ def _multiply(
     threads: int,
 ) -> None:
     widens = not (HAS_BFLOAT16 or scales_at)
-    pitch = 8 * depth if widens else 4 * depth  # bytes in a row of inputs
+    # Bytes from one row of inputs to the next. Rows a power of two apart evict one another.
+    pitch = 8 * depth + 64 if widens else 4 * depth
     converted = np.empty((rows if widens or scales_at else 0, pitch), np.uint8)
     source = np.intp(converted.ctypes.data) if len(converted) else x_at
     steps = np.empty(rows if scales_at else 0, np.float32)
     _quantise(pointer(x_at, like), converted, steps)
-    size = 2 * depth * rows * widens
-    for i in range(0, size, LANES):
-        store(pointer(source, np.float32(0)), i, size - i, load(pointer(x_at, like), i, size - i))
+    if widens:
+        _widen(pointer(x_at, like), converted, 2 * depth)
     addresses = source, pitch, bias_at, out_at, words_at, scales_at
     num_panels = -(-width // LANES)
     for thread in numba.prange(threads):
@@ -105,6 +105,14 @@ def _multiply(
         first, end = me * num_panels // threads, (me + 1) * num_panels // threads
         _multiply_panels(like, addresses, steps, rows, depth, width, first, end)
     converted[:0] = 0  # numba would free it after its last use, before the threads had read it.
+
+
+@kernel
+def _widen(x: Any, widened: np.ndarray, size: int) -> None:
+    for row in range(len(widened)):
+        floats = pointer(widened[row].ctypes.data, np.float32(0))
+        for i in range(0, size, LANES):
+            store(floats, i, size - i, load(x, row * size + i, size - i))
 
 
 @kernel
@@ -151,7 +159,7 @@ def _multiply_panels(
                 lead = panel_bytes + tile * panel_bytes // num_tiles if num_tiles > 1 else 4096
                 kind = height + TILE * (scales_at > 0)
                 rows_at, ahead = x_at + top * pitch, panel_at + lead
-                sums = multiply_tile(kind, rows_at, panel_at, depth, ahead, 64 // num_tiles)
+                sums = multiply_tile(kind, rows_at, pitch, panel_at, depth, ahead, 64 // num_tiles)
                 for row in range(top, top + height):
                     y = load(sums, (row - top) * LANES, LANES)
                     if scales_at:

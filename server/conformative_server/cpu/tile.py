@@ -27,7 +27,7 @@ WORDS, FLOATS = ir.VectorType(ir.IntType(32), 16), ir.VectorType(ir.FloatType(),
 
 @intrinsic
 def multiply_tile(
-    context: Any, kind: Any, x: Any, panel: Any, depth: Any, ahead: Any, pace: Any
+    context: Any, kind: Any, x: Any, pitch: Any, panel: Any, depth: Any, ahead: Any, pace: Any
 ) -> Any:
     """The sums of `kind` rows in bfloat16, or `kind - TILE` in int8, as float32 [rows, LANES].
 
@@ -48,11 +48,11 @@ def multiply_tile(
         b.position_at_end(done)
         return b.bitcast(result, FLOATS.element.as_pointer())
 
-    return types.CPointer(types.float32)(*[types.intp] * 6), emit
+    return types.CPointer(types.float32)(*[types.intp] * 7), emit
 
 
 def _accumulate(b: ir.IRBuilder, int8: int, height: int, *args: ir.Value) -> list[ir.Value]:
-    x, panel, depth, ahead, pace = args
+    x, pitch, panel, depth, ahead, pace = args
     number, cursor = depth.type, cgutils.alloca_once_value(b, ahead)
     zero = ir.Constant(WORDS if int8 else FLOATS, None)
     sums = [cgutils.alloca_once_value(b, zero) for _ in range(2 * height)]
@@ -69,8 +69,8 @@ def _accumulate(b: ir.IRBuilder, int8: int, height: int, *args: ir.Value) -> lis
             b.store(b.add(b.load(cursor), pace), cursor)
         for part, weights in enumerate(zip(*parts, strict=True)):
             for row in range(height):
-                index = b.add(k, b.mul(depth, number(row)))
-                own = read(x, index, 4 * len(parts[0]), 4 * part, weights[0].type.element)
+                start = b.add(x, b.mul(pitch, number(row)))
+                own = read(start, k, 4 * len(parts[0]), 4 * part, weights[0].type.element)
                 for half, weight in zip(halves, weights, strict=True):
                     total = sums[2 * row + half]
                     b.store(_dot(b, b.load(total), spread(b, own, WORDS.count), weight), total)
