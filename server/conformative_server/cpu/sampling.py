@@ -65,7 +65,7 @@ def gumbel_sample(
     seeds: Tensor,
     pos: Tensor,
     apply_temperature: bool,
-    is_drafting: bool,
+    is_drafting: bool,  # A draft gets the same noise, which `speculation` relies on.
     **unused: Any,
 ) -> Tensor:
     """With the noise of vLLM's float32 kernel, so a seed means the same on a CPU and a GPU."""

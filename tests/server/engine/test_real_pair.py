@@ -76,12 +76,14 @@ class TestBfloat16:
         assert not any("<|" in choice.text for choice in choices)
         return sum(choice.finish_reason == "stop" for choice in choices) / len(choices)
 
+    @pytest.mark.extended
     def test_replies_end_as_often_as_the_instruct_models(self, llm):
         questions = [f"{question} Answer in one sentence." for question in QUESTIONS]
         shares = [self.ended(llm, questions, 12, gamma=gamma) for gamma in (1.0, 0.5)]
         print(shares)
         assert shares[1] >= shares[0] - 0.05
 
+    @pytest.mark.extended
     def test_one_word_answers_end_even_at_gamma_0(self, llm):
         question = ["Capital of Canada? One word."]
         shares = [self.ended(llm, question, 64, gamma=gamma) for gamma in (1.0, 0.5, 0.0)]
