@@ -66,8 +66,8 @@ def rejection_sample(
 ) -> tuple[Tensor, Tensor]:
     """Draw each row as if there were no draft, and keep the tokens up to the first that differs.
 
-    The draft drew with the same noise, so it agrees nearly as often as vLLM's kernel would accept
-    (Daliri et al., 2024), and a seed gives the same reply however many tokens were drafted.
+    The draft drew with the same noise, so it agrees nearly as often as vLLM's kernel would accept,
+    and a seed gives the same reply however many tokens were drafted.
     """
     drawn = gumbel_sample(scores, row_slots, temperature, seeds, positions, False, False)
     rows = torch.from_numpy(rows_and_places(starts, len(slots))[0])
