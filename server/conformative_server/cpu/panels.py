@@ -95,8 +95,9 @@ def _multiply(
     converted = np.empty((rows if widens or scales_at else 0, pitch), np.uint8)
     source = np.intp(converted.ctypes.data) if len(converted) else x_at
     steps = np.empty(rows if scales_at else 0, np.float32)
-    _quantise(pointer(x_at, like), converted, steps)
-    if widens:
+    if scales_at:
+        _quantise(pointer(x_at, like), converted, steps)
+    elif widens:
         _widen(pointer(x_at, like), converted, 2 * depth)
     addresses = source, pitch, bias_at, out_at, words_at, scales_at
     num_panels = -(-width // LANES)
@@ -118,7 +119,7 @@ def _widen(x: Any, widened: np.ndarray, size: int) -> None:
 @kernel
 def _quantise(x: Any, quantised: np.ndarray, steps: np.ndarray) -> None:
     size = quantised.shape[1]
-    levels = np.empty(size if len(steps) else 0, np.float32)
+    levels = np.empty(size, np.float32)
     for row in range(len(steps)):
         peak = splat(1e-30)
         for i in range(0, size, LANES):
