@@ -30,6 +30,8 @@ from conformative_server.cpu.tape import launch
 from conformative_server.cpu.tile import HAS_BFLOAT16, TILE, multiply_tile
 
 BLOCK = 120  # rows that stay in a core's cache while the panels pass
+INPUT = LIKE[torch.bfloat16 if HAS_BFLOAT16 else torch.float32]  # for bfloat16 weights
+INPUT_BYTES = INPUT.itemsize
 ZERO = 128  # the unsigned byte that stands for an input of 0
 
 
@@ -72,13 +74,14 @@ class Panels:
         bias_at = 0 if bias is None else bias.data_ptr()
         rows = out.numel() // self.width
         addresses = x.data_ptr(), bias_at, out.data_ptr()
-        launch(_multiply, LIKE[x.dtype], *addresses, rows, *self.fixed, self.threads)
+        launch(_multiply, LIKE[x.dtype], x.itemsize, *addresses, rows, *self.fixed, self.threads)
         return out
 
 
 @kernel(parallel={"numpy": False})
 def _multiply(
     like: Any,
+    x_bytes: int,  # of one input
     x_at: int,
     bias_at: int,  # 0 for none
     out_at: int,
@@ -89,62 +92,81 @@ def _multiply(
     width: int,
     threads: int,
 ) -> None:
-    widens = not (HAS_BFLOAT16 or scales_at)
+    x, size = pointer(x_at, like), depth * (4 if scales_at else 2)
+    distinct, twins = _distinct(pointer(x_at, np.int32(0)), rows, size * x_bytes // 4)
     # Bytes from one row of inputs to the next. Rows a power of two apart evict one another.
-    pitch = 8 * depth + 64 if widens else 4 * depth
-    converted = np.empty((rows if widens or scales_at else 0, pitch), np.uint8)
-    source = np.intp(converted.ctypes.data) if len(converted) else x_at
-    steps = np.empty(rows if scales_at else 0, np.float32)
-    if scales_at:
-        _quantise(pointer(x_at, like), converted, steps)
-    elif widens:
-        _widen(pointer(x_at, like), converted, 2 * depth)
-    addresses = source, pitch, bias_at, out_at, words_at, scales_at
+    pitch = size * (1 if scales_at else INPUT_BYTES) + 64
+    inputs, steps = np.empty((len(distinct), pitch), np.uint8), np.empty(len(distinct), np.float32)
+    for i, row in enumerate(distinct):
+        if scales_at:
+            steps[i] = _quantise(x, row * size, size, inputs[i])
+        else:
+            own = pointer(inputs[i].ctypes.data, INPUT)
+            for k in range(0, size, LANES):
+                store(own, k, size - k, load(x, row * size + k, size - k))
+    addresses = bias_at, out_at, words_at, scales_at
     num_panels = -(-width // LANES)
     for thread in numba.prange(threads):
         me = np.intp(thread)
         first, end = me * num_panels // threads, (me + 1) * num_panels // threads
-        _multiply_panels(like, addresses, steps, rows, depth, width, first, end)
-    converted[:0] = 0  # numba would free it after its last use, before the threads had read it.
+        _multiply_panels(like, addresses, inputs, steps, distinct, twins, depth, width, first, end)
 
 
 @kernel
-def _widen(x: Any, widened: np.ndarray, size: int) -> None:
-    for row in range(len(widened)):
-        floats = pointer(widened[row].ctypes.data, np.float32(0))
-        for i in range(0, size, LANES):
-            store(floats, i, size - i, load(x, row * size + i, size - i))
+def _distinct(x: Any, rows: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to multiply, and for each row the next that equals it, or -1.
+
+    A request's samples have equal rows for the prompt's last block, which the prefix cache cannot
+    share, and for as long as they write the same tokens. Two hashes that collide only cost time.
+    """
+    distinct, count = np.empty(rows, np.intp), 0
+    twins, latest = np.full(rows, -1), np.full(16 * rows + 1, -1)
+    for row in range(rows):
+        code = 0
+        for k in range(0, size, size // 16 + 1):
+            code = 31 * code + x[row * size + k]
+        other, k = latest[code % len(latest)], 0
+        latest[code % len(latest)] = row
+        while other >= 0 and k < size and x[row * size + k] == x[other * size + k]:
+            k += 1
+        if k == size:
+            twins[other] = row
+        else:
+            distinct[count], count = row, count + 1
+    return distinct[:count], twins
 
 
 @kernel
-def _quantise(x: Any, quantised: np.ndarray, steps: np.ndarray) -> None:
-    size = quantised.shape[1]
-    levels = np.empty(size, np.float32)
-    for row in range(len(steps)):
-        peak = splat(1e-30)
-        for i in range(0, size, LANES):
-            v = load(x, row * size + i, size - i)
-            peak = maximum(peak, maximum(v, v * -1))
-        steps[row] = largest(peak) / 127
-        for i in range(0, size, LANES):
-            v = load(x, row * size + i, size - i) * (1 / steps[row]) + (ZERO + 0.5)
-            store(pointer(levels.ctypes.data, np.float32(0)), i, size - i, v)
-        for i in range(size):
-            quantised[row, i] = np.int32(levels[i])
+def _quantise(x: Any, at: int, size: int, quantised: np.ndarray) -> float:
+    """Returns the step from one level to the next."""
+    levels, peak = np.empty(size, np.float32), splat(1e-30)
+    for i in range(0, size, LANES):
+        v = load(x, at + i, size - i)
+        peak = maximum(peak, maximum(v, v * -1))
+    step = np.float32(largest(peak) / 127)
+    for i in range(0, size, LANES):
+        v = load(x, at + i, size - i) * (1 / step) + (ZERO + 0.5)
+        store(pointer(levels.ctypes.data, np.float32(0)), i, size - i, v)
+    for i in range(size):
+        quantised[i] = np.int32(levels[i])
+    return step
 
 
 @kernel
 def _multiply_panels(
     like: Any,
     addresses: Any,
+    inputs: np.ndarray,
     steps: np.ndarray,
-    rows: int,
+    distinct: np.ndarray,
+    twins: np.ndarray,
     depth: int,
     width: int,
     first: int,
     end: int,
 ) -> None:
-    x_at, pitch, bias_at, out_at, words_at, scales_at = addresses
+    bias_at, out_at, words_at, scales_at = addresses
+    x_at, (rows, pitch) = np.intp(inputs.ctypes.data), inputs.shape
     bias, out = pointer(bias_at, like), pointer(out_at, like)
     scales, panel_bytes = pointer(scales_at, np.float32(0)), 4 * depth * LANES
     for block in range(0, rows, BLOCK):
@@ -168,4 +190,7 @@ def _multiply_panels(
                         y = y * load(scales, column, LANES) * steps[row]
                     if bias_at:
                         y = y + load(bias, column, count)
-                    store(out, row * width + column, count, y)
+                    target = distinct[row]
+                    while target >= 0:
+                        store(out, target * width + column, count, y)
+                        target = twins[target]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from conformative_server.cpu import linear, sampling, tile
+from conformative_server.cpu import linear, panels, sampling, tile
 from conformative_server.cpu.simd import LANES
 
 DTYPES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
@@ -80,6 +80,20 @@ def test_linear(dtype, int8):
     for rows in *range(1, 14), 25, 250:
         assert product_error(rows, 300, 70, dtype, int8) < (0.07 if int8 else DTYPES[dtype])
     assert product_error(3, 33, 5, dtype) < DTYPES[dtype]
+
+
+@pytest.mark.parametrize("int8", [False, True][: 1 + tile.HAS_INT8])
+def test_equal_rows_share_a_product_and_nearly_equal_ones_do_not(int8):
+    product = panels.Panels(torch.randn(70, 300).bfloat16(), int8)
+    kinds = torch.randn(300).bfloat16() + 9 * torch.eye(300).bfloat16()  # each differs in one place
+    order = torch.cat([torch.randint(300, (300,)), torch.tensor([7, 8] * 20)])
+    alone = torch.cat([product(row[None], None, None) for row in kinds])
+    assert len(alone.unique(dim=0)) == 300
+    assert product(kinds[order], None, None).equal(alone[order])
+
+    words = torch.randn(5, 64)[[0, 1, 0, 2, 1, 0]].view(torch.int32).flatten()
+    distinct, twins = panels._distinct(words.numpy(), 6, 64)
+    assert (distinct.tolist(), twins.tolist()) == ([0, 1, 3], [2, 4, 5, -1, -1, -1])
 
 
 @pytest.mark.extended
