@@ -46,7 +46,7 @@ HOOKS = (
     ),
     Hook(
         "vllm.v1.engine.async_llm:AsyncLLM.generate",
-        "api.contest:generate",
+        "api.dispatch:generate",
         "Gives a request its plan, and turns one with `spread` into several.",
         "test_it_keeps_whole_ordinary_samples_and_stops_the_rest",
     ),

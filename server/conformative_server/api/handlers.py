@@ -21,7 +21,7 @@ from vllm.exceptions import VLLMValidationError
 from conformative.options import OptionError
 from conformative_server import hooks
 from conformative_server.api import cards, fields, limits, messages, streams
-from conformative_server.api.contest import HAS_TICKET, Ticket, ticket
+from conformative_server.api.dispatch import HAS_TICKET, Ticket, ticket
 from conformative_server.engine.plan import SAMPLING_FIELDS, Plan
 from conformative_server.engine.towers import Towers
 from conformative_server.pair.config import is_pair

@@ -22,7 +22,7 @@ from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
 from conformative_server import api, hooks
-from conformative_server.api import app, contest, handlers
+from conformative_server.api import app, dispatch, handlers
 from conformative_server.api.cards import Models
 from conformative_server.api.errors import Gate
 from conformative_server.engine.plan import Plan
@@ -119,7 +119,7 @@ def test_a_request_is_resolved_once(state, monkeypatch):
 
     async def create(self, request, raw_request):
         params = request.to_sampling_params(1, {})
-        contest.generate(
+        dispatch.generate(
             lambda *args: sent.append(args[2]), self.engine_client, "Once", params, "id"
         )
         return Namespace()
