@@ -27,6 +27,7 @@ SETTINGS = {
     "peer": PLAIN,  # draws twice as many, and keeps those farthest apart
     "instruct": PLAIN,  # the first half of the peer's, if drawn; the second is instruct-again
     "spread": PLAIN | {"spread": 1},
+    "default": {"gamma": 0.5},  # the server's own mixing
     "paper": {"gamma": 0.5, "top_p": 0.95, "control_tokens": "mix", "base_context": "same"},
     "min-p": {"gamma": 1, "min_p": 0.1, "temperature": 1.5},
     "xtc": {"gamma": 1, "min_p": 0.02, "xtc_probability": 0.5, "xtc_threshold": 0.1},

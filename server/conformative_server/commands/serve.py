@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import json
 import os
 from typing import Any
@@ -40,6 +41,7 @@ def main(argv: list[str]) -> int:
         return 0
     spelling.check(ours, argv)
 
+    gc.disable()  # Importing vLLM makes millions of objects, and hardly any garbage.
     device = environment.prepare()
     # The Rust front end has no options. Ruling it out also saves reading both configurations twice.
     os.environ["VLLM_USE_RUST_FRONTEND"] = "0"
@@ -159,6 +161,8 @@ def run(args: argparse.Namespace) -> int:
     configure_logging_from_args(args)
     command = ServeSubcommand()
     command.validate(args)
+    gc.freeze()
+    gc.enable()
     with failures.explained(current_platform.is_cpu()):
         command.cmd(args)
     if engine_died.is_set():

@@ -1,6 +1,7 @@
 """The process that runs the model on the CPU."""
 
 import ctypes
+import gc
 from typing import Any
 from unittest.mock import patch
 
@@ -21,7 +22,7 @@ from conformative import UserError
 from conformative_server.cpu import layers
 from conformative_server.cpu.tape import Player
 
-# The default KV cache holds this many tokens, enough for 64 stories at once.
+# Given the memory, the default KV cache holds this many tokens, enough for 64 stories at once.
 CACHE_TOKENS = 49_152
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -52,6 +53,7 @@ class CpuWorker(CPUWorker):
         )
         set_random_seed(self.model_config.seed)
         self.model_runner = CPUModelRunner(self.vllm_config, self.device)
+        gc.freeze()  # As vLLM does for a GPU. Loading would scan the whole heap five times.
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)  # It leaves one thread, as suits a GPU.
@@ -89,8 +91,10 @@ class CpuWorker(CPUWorker):
             return asked
         specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
         token_bytes = sum(spec.page_size_bytes / spec.block_size for spec in specs)
-        wanted = token_bytes * max(CACHE_TOKENS, 2 * self.model_config.max_model_len)
-        return int(min(wanted, free / 2))
+        wanted = min(token_bytes * CACHE_TOKENS, free / 4)
+        # One request at its longest, and the block that vLLM keeps back.
+        least = token_bytes * (self.model_config.max_model_len + 2 * self.cache_config.block_size)
+        return int(min(max(wanted, least), free / 2))
 
 
 def _replay(model: Any) -> None:

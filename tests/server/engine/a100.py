@@ -3,6 +3,7 @@
 vLLM picks its platform once in a process, so `build_all` runs this file in a child.
 """
 
+import gc
 import json
 import os
 import subprocess
@@ -121,6 +122,7 @@ def describe(tower):
 
 
 if __name__ == "__main__":
+    gc.disable()  # Nothing here holds real weights.
     folder, built = Path(sys.argv[1]), {}
     stand_in()
     for name, arguments in json.loads((folder / "cases.json").read_text()).items():

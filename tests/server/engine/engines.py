@@ -3,6 +3,7 @@
 import gc
 from contextlib import contextmanager
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 
@@ -43,7 +44,8 @@ def engine(instruct, base, **settings):
     try:
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        with patch.object(gc, "collect"):  # Each takes a second, and one is enough.
+            llm.llm_engine.engine_core.shutdown()
         del llm
         gc.collect()
 
