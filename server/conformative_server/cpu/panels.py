@@ -31,7 +31,7 @@ from conformative_server.cpu.tile import HAS_BFLOAT16, TILE, multiply_tile
 
 BLOCK = 120  # rows that stay in a core's cache while the panels pass
 INPUT = LIKE[torch.bfloat16 if HAS_BFLOAT16 else torch.float32]  # for bfloat16 weights
-INPUT_BYTES = INPUT.itemsize
+INPUT_BYTES = 2 if HAS_BFLOAT16 else 4
 ZERO = 128  # the unsigned byte that stands for an input of 0
 
 
@@ -137,7 +137,7 @@ def _distinct(x: Any, rows: int, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @kernel
-def _quantise(x: Any, at: int, size: int, quantised: np.ndarray) -> float:
+def _quantise(x: Any, at: int, size: int, quantised: np.ndarray) -> np.float32:
     """Returns the step from one level to the next."""
     levels, peak = np.empty(size, np.float32), splat(1e-30)
     for i in range(0, size, LANES):
