@@ -1,14 +1,17 @@
 """Settings that must be in place before any test imports vLLM, and the shared server."""
 
+import gc
 import json
 import os
 
 import pytest
 
 from benchmarks.harness import Server
+from conformative.__main__ import GC_THRESHOLD
 from conformative_server import cpu
 from tests.server.api.pair import CREATIVE, KEY
 
+gc.set_threshold(GC_THRESHOLD)
 ON_GPU = os.environ.setdefault("CONFORMATIVE_DEVICE", "cpu") == "gpu"  # as `make test-gpu` sets it
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 os.environ["TRITON_F32_DEFAULT"] = "ieee"  # Triton's default keeps three digits of a float32.

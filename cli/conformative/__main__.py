@@ -1,12 +1,17 @@
 """Finds the module behind a command and imports that one alone, so `--help` is instant."""
 
 import argparse
+import gc
 import io
 import sys
 from importlib import import_module, metadata
 from typing import NamedTuple
 
 from conformative import UserError
+
+# Importing torch and vLLM makes millions of lasting objects. At Python's threshold of 2,000,
+# scanning them again and again takes a quarter of that time.
+GC_THRESHOLD = 20_000
 
 
 class Command(NamedTuple):
@@ -30,6 +35,7 @@ COMMANDS = {
 
 
 def main() -> int:
+    gc.set_threshold(GC_THRESHOLD)
     if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack a prompt's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(

@@ -18,6 +18,12 @@ from transformers import (
 from tests.server.tiny import auto_class
 
 EDGE = 1e-4  # Rounding may move the edge of a nucleus by this share of its mass.
+CLOSE = 2e-4  # in nats: within any test's tolerance, so no other nucleus need be tried
+
+
+@cache
+def tokenizer(name):
+    return AutoTokenizer.from_pretrained(name)
 
 
 @cache
@@ -46,8 +52,7 @@ class Oracle:
     adapted: object = None  # stands in for the instruct model
 
     def __post_init__(self):
-        self.tokenizer = AutoTokenizer.from_pretrained(self.instruct)
-        self.base_tokenizer = AutoTokenizer.from_pretrained(self.base)
+        self.tokenizer, self.base_tokenizer = tokenizer(self.instruct), tokenizer(self.base)
         (self.line_break,) = self.base_tokenizer.encode("\n")
 
     def distributions(self, prompt, reply, params, edge=0.0):
@@ -55,9 +60,11 @@ class Oracle:
 
         With `edge`, the nucleus is that much wider (or narrower, if it is negative).
         """
-        return self.steps(prompt, reply, params, [edge])[0]
+        step = self.stepper(prompt, reply, params)
+        return torch.stack([step(t, edge) for t in range(len(reply))])
 
-    def steps(self, prompt, reply, params, edges):
+    def stepper(self, prompt, reply, params):
+        """A function from a step's number and an edge to that step's log-probabilities."""
         options, size = params.extra_args or {}, len(self.tokenizer)
         hidden = set(range(len(self.base_tokenizer), size))
         if options.get("base_context", "plain") == "plain":
@@ -79,12 +86,7 @@ class Oracle:
             i = b = torch.cat([b, torch.full_like(unknown, -torch.inf)], dim=1)
         else:
             b = torch.cat([b, unknown], dim=1)
-        return [
-            torch.stack(
-                [self.step(i[t], b[t], prompt, reply[:t], params, edge) for t in range(len(reply))]
-            )
-            for edge in edges
-        ]
+        return lambda t, edge: self.step(i[t], b[t], prompt, reply[:t], params, edge)
 
     def marked_positions(self, prompt):
         """The tokens that hold a character of a text marker."""
@@ -141,13 +143,15 @@ class Oracle:
         worst = 0.0
         for choice in output.outputs:
             reply = list(choice.token_ids)
-            exact, *nearby = self.steps(output.prompt_token_ids, reply, params, [0, -edge, edge])
+            step = self.stepper(output.prompt_token_ids, reply, params)
             for t, token in enumerate(reply):
-                candidates = torch.stack([d[t, token] for d in (exact, *nearby)])
-                # Any nucleus between the narrowest and the widest is right.
-                candidates = candidates[candidates.isfinite()].tolist() or [-torch.inf]
                 reported = choice.logprobs[t][token].logprob
                 assert not math.isnan(reported)
+                candidates = [step(t, 0)[token].item()]
+                if not abs(candidates[0] - reported) < CLOSE:
+                    # Any nucleus between the narrowest and the widest is right.
+                    candidates += [step(t, other)[token].item() for other in (-edge, edge)]
+                candidates = [*filter(math.isfinite, candidates)] or [-math.inf]
                 worst = max(worst, min(candidates) - reported, reported - max(candidates))
         return worst
 

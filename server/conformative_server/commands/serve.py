@@ -41,7 +41,6 @@ def main(argv: list[str]) -> int:
         return 0
     spelling.check(ours, argv)
 
-    gc.disable()  # Importing vLLM makes millions of objects, and hardly any garbage.
     device = environment.prepare()
     # The Rust front end has no options. Ruling it out also saves reading both configurations twice.
     os.environ["VLLM_USE_RUST_FRONTEND"] = "0"
@@ -161,8 +160,7 @@ def run(args: argparse.Namespace) -> int:
     configure_logging_from_args(args)
     command = ServeSubcommand()
     command.validate(args)
-    gc.freeze()
-    gc.enable()
+    gc.freeze()  # What was imported stays, so vLLM's collections need not scan it.
     with failures.explained(current_platform.is_cpu()):
         command.cmd(args)
     if engine_died.is_set():

@@ -294,6 +294,7 @@ def test_overload_gets_no_5xx_and_hangs_no_request(tiny):
     assert tiny.becomes_idle()
 
 
+@pytest.mark.extended
 def test_a_killed_engine_ends_the_server_and_a_restart_loses_no_sample(tiny, tmp_path):
     outcome = crash(tiny, tmp_path, num_prompts=8, n=6, max_tokens=16)
     assert 0 < outcome.num_before < 48

@@ -122,7 +122,6 @@ def refusal(monkeypatch):
     """The message with which the command gives up before it has started anything."""
     monkeypatch.setattr(os, "environ", os.environ | VLLM_ENV)
     monkeypatch.setattr(serve, "run", lambda args: pytest.fail("vLLM was started."))
-    monkeypatch.setattr(serve.gc, "disable", lambda: None)  # `run` would undo it.
 
     def refusal(*argv):
         with pytest.raises(UserError) as caught:

@@ -10,3 +10,4 @@ def in_process():
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         yield
     oracle.model.cache_clear()
+    oracle.tokenizer.cache_clear()
