@@ -31,10 +31,17 @@ if ON_GPU:  # Several engines share the card, and only test_modes.py pays for co
     SMALL |= {"gpu_memory_utilization": 0.05, "enforce_eager": True, "block_size": 32}
 
 cpu_only = pytest.mark.skipif(ON_GPU, reason="is about the CPU platform")
-# This needs no model hub.
-made_up_pair = partial(
-    tiny_pair, tokenizers=partial(made_up_tokenizers, SHAPE["vocab_size"], STORY)
-)
+
+# A GPU's kernels take a vocabulary in large blocks. On a CPU a small one halves the tests' time.
+WORDS = SHAPE["vocab_size"] if ON_GPU else 2560
+PADDED = WORDS + 128  # rows of a model whose tokenizer has a few more
+
+
+def made_up_pair(*args, both=None, **settings):
+    """A tiny pair that needs no model hub."""
+    both = {"vocab_size": WORDS} | (both or {})
+    tokenizers = partial(made_up_tokenizers, WORDS, STORY)
+    return tiny_pair(*args, both=both, tokenizers=tokenizers, **settings)
 
 
 @contextmanager

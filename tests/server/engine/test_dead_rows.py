@@ -16,7 +16,7 @@ from tests.server.engine.engines import (
 from tests.server.oracle import Oracle, logits, model
 
 # Reading one of these tokens fills that tower's activations, and its KV blocks, with NaN.
-POISON = {"instruct": 40_001, "base": 40_002}
+POISON = {"instruct": 2001, "base": 2002}
 NUM_BLOCKS = 16
 TRUNCATIONS = [
     {},
@@ -33,6 +33,7 @@ def pair(tmp_path_factory):
     for folder, token in zip(pair, POISON.values(), strict=True):
         weights = load_file(f"{folder}/model.safetensors")
         weights["model.embed_tokens.weight"][token] = torch.nan
+        weights["lm_head.weight"][[*POISON.values()]] = 0  # too unlikely to be drawn by chance
         save_file(weights, f"{folder}/model.safetensors")
     return pair
 

@@ -9,6 +9,7 @@ import torch
 from conformative import UserError
 from tests.server.engine.engines import (
     MIXED,
+    PADDED,
     SMALL,
     STORY,
     TOLERANCE,
@@ -49,7 +50,7 @@ PAIRS = {
     "Qwen2.5": {
         "family": "qwen2",
         "both": HEADS_FILL_WIDTH,
-        "instruct": {"vocab_size": 49280, "tie_word_embeddings": True},
+        "instruct": {"vocab_size": PADDED, "tie_word_embeddings": True},
         "base": {"max_position_embeddings": 1024},
     },
     "Qwen3": {"family": "qwen3", "both": {"head_dim": 80}},

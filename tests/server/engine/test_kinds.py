@@ -9,6 +9,7 @@ from tests.server.engine.engines import (
     MIXED,
     STORY,
     TOLERANCE,
+    WORDS,
     counter,
     engine,
     made_up_pair,
@@ -79,7 +80,7 @@ PAIRS = {
         | {"global_head_dim": 128, "num_kv_shared_layers": 2, "final_logit_softcapping": 8.0}
         | {
             "hidden_size_per_layer_input": 16,
-            "vocab_size_per_layer_input": 49152,
+            "vocab_size_per_layer_input": WORDS,
             "pad_token_id": 3,
         },
     },

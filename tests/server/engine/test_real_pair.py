@@ -47,6 +47,7 @@ class TestFloat32:
         assert counter(llm, "prefix_cache_hits") > 0
         assert counter(llm, "num_preemptions") > 0
 
+    @pytest.mark.extended
     def test_base_prompt(self, oracle):
         cases = [{"base_prompt": "A story:"}, {"base_prompt": f"{STORY}\n\n" * 4}]
         with engine(INSTRUCT, BASE, max_model_len=128, expose_base=True) as llm:

@@ -3,27 +3,17 @@
 Triton interprets the originals. One at a time goes back in, and the same batch must come out.
 """
 
-from functools import partial
 from pkgutil import resolve_name
 
 import pytest
 
-from benchmarks.made_up import made_up_tokenizers
-from tests.server.engine.engines import STORY, engine, request
-from tests.server.tiny import tiny_pair
-
-VOCABULARY = 2500  # It spans several blocks of the noise, which is slow to interpret.
+from tests.server.engine.engines import STORY, engine, made_up_pair, request
 
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory):
-    pair = tiny_pair(
-        tmp_path_factory.mktemp("pair"),
-        "mistral",
-        both={"vocab_size": VOCABULARY},
-        base={"sliding_window": 16},  # Two kinds of layer give two block tables.
-        tokenizers=partial(made_up_tokenizers, VOCABULARY, STORY),
-    )
+    # Two kinds of layer give two block tables.
+    pair = made_up_pair(tmp_path_factory.mktemp("pair"), "mistral", base={"sliding_window": 16})
     limits = {"max_num_batched_tokens": 40, "max_num_seqs": 4}
     drafts = {"model": pair[0], "num_speculative_tokens": 2, "draft_sample_method": "probabilistic"}
     limits["speculative_config"] = drafts

@@ -8,8 +8,10 @@ from scipy.stats import chisquare
 
 from tests.server.engine.engines import (
     MIXED,
+    PADDED,
     STORY,
     TOLERANCE,
+    WORDS,
     chat,
     counter,
     engine,
@@ -20,7 +22,7 @@ from tests.server.engine.engines import (
 )
 from tests.server.oracle import Oracle
 
-THINK, END_THINK, SIZE = 49152, 49153, 49154
+THINK, END_THINK, SIZE = WORDS, WORDS + 1, WORDS + 2
 LIMIT = 256
 
 OPTIONS = [
@@ -50,8 +52,8 @@ OPTIONS = [
 def pair(tmp_path_factory):
     return made_up_pair(
         tmp_path_factory.mktemp("pair"),
-        instruct={"vocab_size": 49280},
-        base={"vocab_size": 49216, "max_position_embeddings": LIMIT},
+        instruct={"vocab_size": PADDED},
+        base={"vocab_size": WORDS + 64, "max_position_embeddings": LIMIT},
         added_tokens=["<think>", "</think>"],
     )
 
@@ -147,8 +149,8 @@ def test_reasoning_is_mixed_only_when_asked(llm, oracle, mix_reasoning):
 
 
 def test_padding_ids_are_never_sampled(llm):
-    output = generate(llm, allowed_token_ids=[7000], logit_bias={SIZE + 5: 100.0})
-    assert set(output.outputs[0].token_ids) == {7000}
+    output = generate(llm, allowed_token_ids=[700], logit_bias={SIZE + 5: 100.0})
+    assert set(output.outputs[0].token_ids) == {700}
     output = generate(llm, logit_bias={SIZE + 5: 100.0})
     assert max(output.outputs[0].token_ids) < SIZE
 

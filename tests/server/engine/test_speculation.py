@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.server.engine.engines import (
     MIXED,
+    PADDED,
     STORY,
     TOLERANCE,
     chat,
@@ -29,7 +30,7 @@ FEW = [81, 82, 83]  # a, b and c
 @pytest.fixture(scope="module")
 def oracle(tmp_path_factory):
     folder, tags = tmp_path_factory.mktemp("pair"), ["<think>", "</think>"]
-    pair = made_up_pair(folder, instruct={"vocab_size": 49280}, added_tokens=tags)
+    pair = made_up_pair(folder, instruct={"vocab_size": PADDED}, added_tokens=tags)
     return Oracle(*pair, control_ids=(*range(17), THINK, END_THINK), spans={THINK: END_THINK})
 
 
@@ -37,7 +38,7 @@ def oracle(tmp_path_factory):
 def draft(oracle, tmp_path_factory):
     """A model that proposes the same few tokens after any text, some more often than others."""
     folder = tmp_path_factory.mktemp("draft")
-    write_model(folder, "llama", oracle.tokenizer, seed=3, stop_id=2, vocab_size=49280)
+    write_model(folder, "llama", oracle.tokenizer, seed=3, stop_id=2, vocab_size=PADDED)
     model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
     for weight in model.parameters():
         weight.zero_()

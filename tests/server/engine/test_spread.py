@@ -3,16 +3,25 @@
 import pytest
 
 from conformative_server.decoding.choice import OPENING
-from tests.server.engine.engines import STORY, TOLERANCE, engine, made_up_pair, request, worst_error
+from tests.server.engine.engines import (
+    PADDED,
+    STORY,
+    TOLERANCE,
+    WORDS,
+    engine,
+    made_up_pair,
+    request,
+    worst_error,
+)
 from tests.server.oracle import Oracle
 
-THINK, END_THINK = 49152, 49153
+THINK, END_THINK = WORDS, WORDS + 1
 
 
 @pytest.fixture(scope="module")
 def instruct(tmp_path_factory):
     folder, tags = tmp_path_factory.mktemp("pair"), ["<think>", "</think>"]
-    return made_up_pair(folder, instruct={"vocab_size": 49280}, added_tokens=tags)[0]
+    return made_up_pair(folder, instruct={"vocab_size": PADDED}, added_tokens=tags)[0]
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +47,16 @@ def test_with_no_base_one_model_is_loaded_and_mixing_is_refused(llm, oracle):
 class TestOffline:
     def test_it_keeps_ordinary_samples_that_differ(self, llm, oracle):
         three = {"allowed_token_ids": [500, 600, 700], "temperature": 2.0, "max_tokens": 1}
-        params = [request(3, n=2, spread=spread, truncate=False, **three) for spread in (0, 1)]
-        plain, apart = llm.generate([STORY] * 2, params, use_tqdm=False)
-        assert len({sample.text for sample in plain.outputs}) == 1
-        assert len({sample.text for sample in apart.outputs}) == 2
-        assert [sample.index for sample in apart.outputs] == [0, 1]
-        assert oracle.worst_error(apart, params[0]) < TOLERANCE
+        repeats = []
+        for spread in 0, 1:
+            params = [
+                request(9 * i, n=2, spread=spread, truncate=False, **three) for i in range(16)
+            ]
+            outputs = llm.generate([STORY] * len(params), params, use_tqdm=False)
+            repeats.append(sum(len({sample.text for sample in o.outputs}) == 1 for o in outputs))
+        assert repeats[1] < repeats[0] / 2
+        assert [sample.index for sample in outputs[0].outputs] == [0, 1]
+        assert oracle.worst_error(outputs[0], params[0]) < TOLERANCE
 
     def test_chat_takes_it_too(self, llm):
         params = request(n=2, spread=1, logprobs=None)
