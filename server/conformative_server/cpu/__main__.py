@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from conformative_server.cpu import linear, mixing, paged, sampling
+from conformative_server.cpu import linear, mixing, paged, sampling, tile
 from conformative_server.cpu.simd import LANES, LIKE
 
 x, scores = torch.zeros(2, LANES, dtype=torch.bfloat16), torch.zeros(2, LANES)
@@ -11,7 +11,8 @@ slots, nothing = torch.arange(2), np.zeros(0, np.int64)
 
 linear.pack(x)(x, x, None)
 tables = np.zeros((0, 0), np.int32), np.zeros((0, 4), np.int64), np.zeros((0, 0, 0), np.float32)
-paged.write_and_attend(LIKE[x.dtype], (0,) * 5, (0,) * 5, (0,) * 4, 1.0, 0.0, nothing, *tables)
+likes = LIKE[x.dtype], tile.input_like(x.dtype)
+paged.write_and_attend(likes, (0,) * 5, (0,) * 5, (0,) * 4, 1.0, 0.0, nothing, *tables)
 mixing.mix_base_(scores, x, x, LANES, torch.ones(2), slots, torch.ones(2, 2, dtype=torch.bool))
 sampling.apply_top_k_top_p(scores, None, None)
 sampling.gumbel_sample(scores, slots, torch.ones(2), slots, slots, False, False)

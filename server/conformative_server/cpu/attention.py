@@ -19,8 +19,9 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from conformative import UserError
 from conformative_server.cpu import tape
-from conformative_server.cpu.paged import TILE, plan_tiles, write_and_attend
+from conformative_server.cpu.paged import plan_tiles, write_and_attend
 from conformative_server.cpu.simd import LANES, LIKE
+from conformative_server.cpu.tile import TILE, input_like
 
 NO_WINDOW = 1 << 24  # float32 holds every position below this exactly
 
@@ -62,7 +63,7 @@ class Step:
     def layout(self, group_size: int, head_size: int) -> tuple[np.ndarray, np.ndarray]:
         """The tiles and the scratch space for layers of this shape."""
         if (group_size, head_size) not in self.layouts:
-            pitch = head_size + int(self.seq_lens.max()) + LANES
+            pitch = 2 * head_size + int(self.seq_lens.max()) + LANES
             self.layouts[group_size, head_size] = (
                 plan_tiles(self.query_start_loc, self.seq_lens, group_size),
                 np.zeros((numba.get_num_threads(), TILE, pitch), np.float32),
@@ -108,6 +109,7 @@ class PagedAttention(AttentionImpl[Any]):
         unsupported = {
             "ALiBi": alibi_slopes is not None,
             f"--kv-cache-dtype {kv_cache_dtype}": kv_cache_dtype != "auto",
+            "heads of an odd size": head_size % 2,
             "encoder attention": attn_type != AttentionType.DECODER,
         } | {name: value is not None for name, value in extras.items()}
         if features := [name for name, present in unsupported.items() if present]:
@@ -135,7 +137,7 @@ class PagedAttention(AttentionImpl[Any]):
         query = self._packed(query)
         key, value = (self._packed(key), self._packed(value)) if self.writes else (query, query)
         tensors = (
-            LIKE[query.dtype],
+            (LIKE[query.dtype], input_like(query.dtype)),
             tuple(map(Tensor.data_ptr, (query, key, value, kv_cache, output))),
             (query.stride(0), key.stride(0), value.stride(0), *kv_cache.stride()[:2]),
         )

@@ -1,11 +1,12 @@
-"""Causal attention over a paged KV cache, for any head size and grouping.
+"""Causal attention over a paged KV cache, for any even head size and any grouping.
 
-A page holds LANES tokens of one KV head: the keys transposed, [head_size, LANES], so that one
-vector scores a whole page, and then the values, [LANES, head_size].
+A page holds LANES tokens of one KV head, laid out so that `multiply_tile` reads it as it does
+weights. With `pack` values to a word, those are the values, [LANES / pack, head_size, pack], and
+then the keys, [head_size / pack, LANES, pack].
 
-The work is cut into tiles of up to four (token, query head) rows that share a KV head. A tile
-reads each page once and keeps its four sums in registers. So that memory never idles, it fetches
-its values while it reads its keys, and the next tile's keys while it reads its values.
+The work is cut into tiles of (token, query head) rows that share a KV head. So that memory never
+idles, a tile fetches its values while it reads its keys, and the next tile's keys while it reads
+its values.
 """
 
 from typing import Any
@@ -15,7 +16,6 @@ import numpy as np
 
 from conformative_server.cpu.simd import (
     LANES,
-    Pointer,
     exp,
     if_above,
     inline,
@@ -25,13 +25,12 @@ from conformative_server.cpu.simd import (
     load,
     maximum,
     pointer,
-    prefetch,
+    size_of,
     splat,
     store,
     total,
 )
-
-TILE = 4
+from conformative_server.cpu.tile import TILE, multiply_tile
 
 
 def plan_tiles(
@@ -55,7 +54,7 @@ def plan_tiles(
 
 @kernel(parallel={"fusion": False})  # Every key must be written before any is read.
 def write_and_attend(
-    like: Any,
+    likes: tuple[Any, Any],  # the tensors' type, and its `input_like`
     addresses: tuple[int, ...],  # of query, key, value, cache, output
     strides: tuple[int, ...],  # between tokens of query, key, value; between blocks, KV heads
     shape: tuple[int, ...],  # KV heads, query heads for each, head size, window
@@ -64,14 +63,14 @@ def write_and_attend(
     slot_mapping: np.ndarray,  # [num_tokens]
     block_table: np.ndarray,  # [num_reqs, max_blocks]
     tiles: np.ndarray,
-    scratch: np.ndarray,  # [num_threads, TILE, head_size + longest sequence, in whole pages]
+    scratch: np.ndarray,  # [num_threads, TILE, 2 * head_size + longest sequence, in whole pages]
 ) -> None:
     num_threads = len(scratch)
     for thread in numba.prange(num_threads):
-        _write(like, addresses, strides, shape, slot_mapping, np.intp(thread), num_threads)
+        _write(likes[0], addresses, strides, shape, slot_mapping, np.intp(thread), num_threads)
     for thread in numba.prange(num_threads):
         me = np.intp(thread)
-        _attend(like, addresses, strides, shape, scale, soft_cap, block_table, tiles, scratch, me)
+        _attend(likes, addresses, strides, shape, scale, soft_cap, block_table, tiles, scratch, me)
 
 
 @kernel
@@ -79,23 +78,25 @@ def _write(
     like: Any, addresses: Any, strides: Any, shape: Any, slots: np.ndarray, me: int, threads: int
 ) -> None:
     key, value = pointer(addresses[1], like), pointer(addresses[2], like)
-    cache = pointer(addresses[3], like)
+    cache, pack = pointer(addresses[3], like), 4 // size_of(like)
     _, key_stride, value_stride, block_stride, head_stride = strides
     num_kv_heads, _, size, _ = shape
-    for token in range(me * len(slots) // threads, (me + 1) * len(slots) // threads):
+    for token in range(len(slots)):
         block, place = divmod(slots[token], LANES)
-        for head in range(num_kv_heads if block >= 0 else 0):
+        for head in range((me + block) % threads, num_kv_heads if block >= 0 else 0, threads):
             page = block * block_stride + head * head_stride
+            values, keys = page + (place - place % pack) * size, page + LANES * size + place * pack
+            k, v = token * key_stride + head * size, token * value_stride + head * size
             for d in range(size):
-                cache[page + d * LANES + place] = key[token * key_stride + head * size + d]
-            for d in range(0, size, LANES):
-                x = load(value, token * value_stride + head * size + d, size - d)
-                store(cache, page + (LANES + place) * size + d, size - d, x)
+                # A word is read whole, so its last half must not keep an earlier request's NaN.
+                cache[values + d * pack + pack - 1] = 0
+                cache[values + d * pack + place % pack] = value[v + d]
+                cache[keys + (d - d % pack) * LANES + d % pack] = key[k + d]
 
 
 @kernel
 def _attend(
-    like: Any,
+    likes: Any,
     addresses: Any,
     strides: Any,
     shape: Any,
@@ -106,102 +107,86 @@ def _attend(
     scratch: np.ndarray,
     me: int,
 ) -> None:
-    query, cache = pointer(addresses[0], like), pointer(addresses[3], like)
-    out = pointer(addresses[4], like)
+    like, input_like = likes
+    query, out, item = pointer(addresses[0], like), pointer(addresses[4], like), size_of(like)
     query_stride, _, _, block_stride, head_stride = strides
     num_kv_heads, group_size, size, window = shape
-    # Each of the tile's rows has its scaled query, then a score for each position.
-    work, pitch = pointer(scratch[me].ctypes.data, np.float32(0)), scratch.shape[2]
+    half = LANES * size * item  # bytes of a page's values, or of its keys
+    # Each of the tile's rows has its query, its output, and then a score for each position.
+    work_at, pitch = np.intp(scratch[me].ctypes.data), scratch.shape[2]
+    work, totals = pointer(work_at, np.float32(0)), np.empty(TILE, np.float32)
+
+    def page_at(tile: int, kv_head: int, page: int) -> int:
+        block = table[tiles[tile, 0], page]
+        return addresses[3] + item * (block * block_stride + kv_head * head_stride)
 
     # Tiles differ in cost, so threads take them in turn rather than in runs.
     num_tasks = num_kv_heads * len(tiles)
     for task in range(me, num_tasks, len(scratch)):
         kv_head, tile = divmod(task, len(tiles))
         next_head, next_tile = divmod(min(task + len(scratch), num_tasks - 1), len(tiles))
-        request, first_row, num_rows = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
-        to_position = tiles[tile, 3]
+        first_row, num_rows, to_position = tiles[tile, 1], tiles[tile, 2], tiles[tile, 3]
         start = max(0, first_row // group_size + to_position + 1 - window)
         end = (first_row + num_rows - 1) // group_size + to_position + 1
-        first_page, end_page = start // LANES, (end + LANES - 1) // LANES
+        pages = range(start // LANES, (end + LANES - 1) // LANES)
 
         for r in range(num_rows):
             token, member = divmod(first_row + r, group_size)
             source = token * query_stride + (kv_head * group_size + member) * size
+            own = pointer(work_at + 4 * r * pitch, input_like)
             for d in range(0, size, LANES):
-                store(work, r * pitch + d, size - d, load(query, source + d, size - d) * scale)
+                store(own, d, size - d, load(query, source + d, size - d))
+                store(work, r * pitch + size + d, size - d, splat(0))
 
-        for page in range(first_page, end_page):
-            keys = table[request, page] * block_stride + kv_head * head_stride
-            a, b, c, e = _product(work, 0, pitch, cache, keys, LANES, size, LANES, size * LANES)
-            at = size + page * LANES
-            store(work, at, LANES, a)
-            store(work, at + pitch, LANES, b)
-            store(work, at + 2 * pitch, LANES, c)
-            store(work, at + 3 * pitch, LANES, e)
+        for page in pages:
+            values = page_at(tile, kv_head, page)
+            keys = values + half, 4 * LANES, size * item // 4
+            sums = multiply_tile(like, num_rows, (work_at, 4 * pitch), keys, (values, 64))
+            for r in range(num_rows):
+                scores = load(sums, r * LANES, LANES) * scale
+                store(work, r * pitch + 2 * size + page * LANES, LANES, scores)
 
         for r in range(num_rows):
             position = (first_row + r) // group_size + to_position
-            _softmax(work, r * pitch + size, first_page, end_page, position, window, soft_cap)
+            row_at = work_at + 4 * (r * pitch + 2 * size)
+            totals[r] = _weigh(row_at, input_like, pages, position, window, soft_cap)
 
-        for d in range(0, size, LANES):
-            a = b = c = e = splat(0)
-            for page in range(first_page, end_page):
-                values = table[request, page] * block_stride + kv_head * head_stride
-                values += size * LANES + d
-                at, count = size + page * LANES, min(LANES, end - page * LANES)
-                keys = table[tiles[next_tile, 0], page] * block_stride + next_head * head_stride
-                ahead = keys + d - values
-                sums = _product(work, at, pitch, cache, values, size, count, size - d, ahead)
-                a, b, c, e = a + sums[0], b + sums[1], c + sums[2], e + sums[3]
-            for r in range(num_rows):
-                token, member = divmod(first_row + r, group_size)
-                target = ((token * num_kv_heads + kv_head) * group_size + member) * size + d
-                store(out, target, size - d, a if r == 0 else b if r == 1 else c if r == 2 else e)
+        for page in pages:
+            weights = work_at + 8 * size + page * LANES * size_of(input_like), 4 * pitch
+            depth = (min(LANES, end - page * LANES) * item + 3) // 4
+            for d in range(0, size, LANES):
+                panel = page_at(tile, kv_head, page) + 4 * d, 4 * size, depth
+                fetch = page_at(next_tile, next_head, page) + half + d * LANES * item, 64
+                sums = multiply_tile(like, num_rows, weights, panel, fetch)
+                for r in range(num_rows):
+                    at, count = r * pitch + size + d, size - d
+                    store(work, at, count, load(work, at, count) + load(sums, r * LANES, LANES))
 
-
-@inline
-def _product(
-    left: Pointer,  # [TILE, depth], from `at`, rows `pitch` apart
-    at: int,
-    pitch: int,
-    right: Pointer,  # [depth, width], from `start`, rows `stride` apart
-    start: int,
-    stride: int,
-    depth: int,
-    width: int,
-    ahead: int,  # fetch what lies this far on, to be read next
-) -> Any:
-    a = b = c = e = splat(0)
-    for k in range(depth):
-        prefetch(right, start + k * stride + ahead)
-        x = load(right, start + k * stride, width)
-        a = a + x * left[at + k]
-        b = b + x * left[at + pitch + k]
-        c = c + x * left[at + 2 * pitch + k]
-        e = e + x * left[at + 3 * pitch + k]
-    return a, b, c, e
+        for r in range(num_rows):
+            token, member = divmod(first_row + r, group_size)
+            target = ((token * num_kv_heads + kv_head) * group_size + member) * size
+            for d in range(0, size, LANES):
+                y = load(work, r * pitch + size + d, size - d) * (1 / totals[r])
+                store(out, target + d, size - d, y)
 
 
 @inline
-def _softmax(
-    work: Pointer, at: int, first_page: int, end_page: int, position: int, window: int, cap: float
-) -> None:
-    """Turn one row's scores into weights, zero outside `(position - window, position]`."""
-    span = range(first_page * LANES, end_page * LANES, LANES)
-    peak = splat(-np.inf)
-    for t in span:
-        x = load(work, at + t, LANES)
+def _weigh(at: int, like: Any, pages: range, position: int, window: int, cap: float) -> float:
+    """Turn a row's scores into weights, zero outside `(position - window, position]`; their sum."""
+    scores, weights, peak = pointer(at, np.float32(0)), pointer(at, like), splat(-np.inf)
+    for page in pages:
+        t = page * LANES
+        x = load(scores, t, LANES)
         if cap:
             x = splat(cap) - splat(2 * cap) / (exp(x * (2 / cap)) + 1)  # cap * tanh(x / cap)
-        ahead = lane_ids(t - position)
-        x = if_above(ahead, 0, -np.inf, if_above(ahead, -window, x, -np.inf))
-        store(work, at + t, LANES, x)
+        if not position - window < t <= position - LANES:
+            ahead = lane_ids(t - position)
+            x = if_above(ahead, 0, -np.inf, if_above(ahead, -window, x, -np.inf))
+        store(scores, t, LANES, x)
         peak = maximum(peak, x)
     top, weight = largest(peak), splat(0)
-    for t in span:
-        x = exp(load(work, at + t, LANES) - top)
-        store(work, at + t, LANES, x)
+    for page in pages:
+        x = exp(load(scores, page * LANES, LANES) - top)
+        store(weights, page * LANES, LANES, x)
         weight = weight + x
-    factor = 1 / total(weight)
-    for t in span:
-        store(work, at + t, LANES, load(work, at + t, LANES) * factor)
+    return total(weight)

@@ -23,15 +23,15 @@ from conformative_server.cpu.simd import (
     load,
     maximum,
     pointer,
+    size_of,
     splat,
     store,
 )
 from conformative_server.cpu.tape import launch
-from conformative_server.cpu.tile import HAS_BFLOAT16, TILE, multiply_tile
+from conformative_server.cpu.tile import TILE, input_like, multiply_tile
 
 BLOCK = 120  # rows that stay in a core's cache while the panels pass
-INPUT = LIKE[torch.bfloat16 if HAS_BFLOAT16 else torch.float32]  # for bfloat16 weights
-INPUT_BYTES = 2 if HAS_BFLOAT16 else 4
+INPUT = input_like(torch.bfloat16)
 ZERO = 128  # the unsigned byte that stands for an input of 0
 
 
@@ -74,14 +74,13 @@ class Panels:
         bias_at = 0 if bias is None else bias.data_ptr()
         rows = out.numel() // self.width
         addresses = x.data_ptr(), bias_at, out.data_ptr()
-        launch(_multiply, LIKE[x.dtype], x.itemsize, *addresses, rows, *self.fixed, self.threads)
+        launch(_multiply, LIKE[x.dtype], *addresses, rows, *self.fixed, self.threads)
         return out
 
 
 @kernel(parallel={"numpy": False})
 def _multiply(
     like: Any,
-    x_bytes: int,  # of one input
     x_at: int,
     bias_at: int,  # 0 for none
     out_at: int,
@@ -93,9 +92,9 @@ def _multiply(
     threads: int,
 ) -> None:
     x, size = pointer(x_at, like), depth * (4 if scales_at else 2)
-    distinct, twins = _distinct(pointer(x_at, np.int32(0)), rows, size * x_bytes // 4)
+    distinct, twins = _distinct(pointer(x_at, np.int32(0)), rows, size * size_of(like) // 4)
     # Bytes from one row of inputs to the next. Rows a power of two apart evict one another.
-    pitch = size * (1 if scales_at else INPUT_BYTES) + 64
+    pitch = size * (1 if scales_at else size_of(INPUT)) + 64
     inputs, steps = np.empty((len(distinct), pitch), np.uint8), np.empty(len(distinct), np.float32)
     for i, row in enumerate(distinct):
         if scales_at:
@@ -180,9 +179,12 @@ def _multiply_panels(
                 height = block + (tile + 1) * num_rows // num_tiles - top
                 # While it works, each tile fetches its share of the next panel, or a page ahead.
                 lead = panel_bytes + tile * panel_bytes // num_tiles if num_tiles > 1 else 4096
-                kind = height + TILE * (scales_at > 0)
-                rows_at, ahead = x_at + top * pitch, panel_at + lead
-                sums = multiply_tile(kind, rows_at, pitch, panel_at, depth, ahead, 64 // num_tiles)
+                x, words = (x_at + top * pitch, pitch), (panel_at, 4 * LANES, depth)
+                fetch = panel_at + lead, 64 // num_tiles
+                if scales_at:
+                    sums = multiply_tile(np.int8(0), height, x, words, fetch)
+                else:
+                    sums = multiply_tile(np.uint16(0), height, x, words, fetch)
                 for row in range(top, top + height):
                     y = load(sums, (row - top) * LANES, LANES)
                     if scales_at:

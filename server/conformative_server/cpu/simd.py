@@ -143,6 +143,12 @@ def pointer(context: Any, address: Any, like: Any) -> Any:
     return kind(types.intp, like), lambda c, b, _, args: b.inttoptr(args[0], c.get_value_type(kind))
 
 
+@intrinsic
+def size_of(context: Any, like: Any) -> Any:
+    """In bytes."""
+    return types.intp(like), lambda c, *_: c.get_constant(types.intp, like.bitwidth // 8)
+
+
 def _access(b: ir.IRBuilder, base: ir.Value, offset: ir.Value, count: ir.Value, kind: Any) -> Any:
     """The vector's address and type in memory, whether it is whole, and the mask if it is not."""
     stored = F32 if kind.dtype == types.float32 else I16

@@ -3,13 +3,14 @@
 from typing import Any
 
 import numba
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from conformative_server.cpu.simd import call, spread
+from conformative_server.cpu.simd import LIKE, call, spread
 
 _FEATURES = (numba.config.CPU_FEATURES or get_host_cpu_features()).split(",")
 HAS_INT8 = "+avx512vnni" in _FEATURES
@@ -25,44 +26,51 @@ TURN = 64  # words of depth, few enough that the second half finds its inputs in
 WORDS, FLOATS = ir.VectorType(ir.IntType(32), 16), ir.VectorType(ir.FloatType(), 16)
 
 
-@intrinsic
-def multiply_tile(
-    context: Any, kind: Any, x: Any, pitch: Any, panel: Any, depth: Any, ahead: Any, pace: Any
-) -> Any:
-    """The sums of `kind` rows in bfloat16, or `kind - TILE` in int8, as float32 [rows, LANES].
+def input_like(dtype: torch.dtype) -> Any:
+    """How the inputs must be stored for a panel of this type."""
+    return LIKE[dtype if HAS_BFLOAT16 else torch.float32]
 
-    For each cache line of weights that it reads, it fetches `pace` more bytes from `ahead`.
+
+@intrinsic
+def multiply_tile(context: Any, like: Any, height: Any, x: Any, panel: Any, fetch: Any) -> Any:
+    """The sums of up to TILE rows, as float32 [height, LANES].
+
+    `x` is an address and the bytes from one row to the next. `panel` is the same for rows of LANES
+    words, and then their number. A word holds as many values `like` that one as fit. `fetch` is an
+    address to prefetch from, and how many bytes for each cache line of the panel.
     """
 
     def emit(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         result = cgutils.alloca_once(b, FLOATS, size=2 * TILE)
+        numbers = [number for group in args[2:] for number in cgutils.unpack_tuple(b, group)]
         done = b.append_basic_block()
-        switch = b.switch(args[0], done)
-        for kind in range((1 + HAS_INT8) * TILE):
-            switch.add_case(kind + 1, case := b.append_basic_block())
+        switch = b.switch(args[1], done)
+        for height in range(1, TILE + 1) if like != types.int8 or HAS_INT8 else ():
+            switch.add_case(height, case := b.append_basic_block())
             b.position_at_end(case)
-            int8, height = divmod(kind, TILE)
-            for i, total in enumerate(_accumulate(b, int8, height + 1, *args[1:])):
-                b.store(b.sitofp(total, FLOATS) if int8 else total, cgutils.gep(b, result, i))
+            for i, total in enumerate(_accumulate(b, like, height, *numbers)):
+                floats = b.sitofp(total, FLOATS) if total.type == WORDS else total
+                b.store(floats, cgutils.gep(b, result, i))
             b.branch(done)
         b.position_at_end(done)
         return b.bitcast(result, FLOATS.element.as_pointer())
 
-    return types.CPointer(types.float32)(*[types.intp] * 7), emit
+    pair, triple = types.UniTuple(types.intp, 2), types.UniTuple(types.intp, 3)
+    return types.CPointer(types.float32)(like, types.intp, pair, triple, pair), emit
 
 
-def _accumulate(b: ir.IRBuilder, int8: int, height: int, *args: ir.Value) -> list[ir.Value]:
-    x, pitch, panel, depth, ahead, pace = args
+def _accumulate(b: ir.IRBuilder, like: Any, height: int, *args: ir.Value) -> list[ir.Value]:
+    x, pitch, panel, stride, depth, ahead, pace = args
     number, cursor = depth.type, cgutils.alloca_once_value(b, ahead)
-    zero = ir.Constant(WORDS if int8 else FLOATS, None)
+    zero = ir.Constant(WORDS if like == types.int8 else FLOATS, None)
     sums = [cgutils.alloca_once_value(b, zero) for _ in range(2 * height)]
 
-    def read(base: ir.Value, index: ir.Value, size: int, offset: int, kind: ir.Type) -> ir.Value:
-        address = b.add(b.add(base, b.mul(index, number(size))), number(offset))
+    def read(base: ir.Value, index: ir.Value, size: Any, offset: int, kind: ir.Type) -> ir.Value:
+        address = b.add(b.add(base, b.mul(index, size)), number(offset))
         return b.load(b.inttoptr(address, kind.as_pointer()), align=2)
 
     def step(k: ir.Value, halves: tuple[int, ...]) -> None:
-        parts = [_split(b, int8, read(panel, k, 128, 64 * half, WORDS)) for half in halves]
+        parts = [_split(b, like, read(panel, k, stride, 64 * half, WORDS)) for half in halves]
         for _ in halves:
             line = b.inttoptr(b.load(cursor), cgutils.voidptr_t)
             call(b, "llvm.prefetch.p0", ir.VoidType(), line, *map(WORDS.element, (0, 2, 1)))
@@ -70,7 +78,7 @@ def _accumulate(b: ir.IRBuilder, int8: int, height: int, *args: ir.Value) -> lis
         for part, weights in enumerate(zip(*parts, strict=True)):
             for row in range(height):
                 start = b.add(x, b.mul(pitch, number(row)))
-                own = read(start, k, 4 * len(parts[0]), 4 * part, weights[0].type.element)
+                own = read(start, k, number(4 * len(parts[0])), 4 * part, weights[0].type.element)
                 for half, weight in zip(halves, weights, strict=True):
                     total = sums[2 * row + half]
                     b.store(_dot(b, b.load(total), spread(b, own, WORDS.count), weight), total)
@@ -87,9 +95,11 @@ def _accumulate(b: ir.IRBuilder, int8: int, height: int, *args: ir.Value) -> lis
     return [b.load(total) for total in sums]
 
 
-def _split(b: ir.IRBuilder, int8: int, words: ir.Value) -> list[ir.Value]:
+def _split(b: ir.IRBuilder, like: Any, words: ir.Value) -> list[ir.Value]:
     """What the CPU can multiply: whole words, or else their two bfloat16 as float32."""
-    if int8 or HAS_BFLOAT16:
+    if like == types.float32:
+        return [b.bitcast(words, FLOATS)]
+    if like == types.int8 or HAS_BFLOAT16:
         return [words]
     low, high = b.shl(words, WORDS([16] * 16)), b.and_(words, WORDS([-1 << 16] * 16))
     return [b.bitcast(low, FLOATS), b.bitcast(high, FLOATS)]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from conformative import UserError
 from conformative_server.cpu import linear, panels, sampling, tile
 from conformative_server.cpu.simd import LANES
 
@@ -29,7 +30,7 @@ def seeded_on_every_core():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("head_size", "group_size", "window", "soft_cap"),
-    [(64, 3, None, 0), (80, 1, 40, 0), (256, 2, None, 2.0), (17, 7, 5, 0), (128, 16, None, 0)],
+    [(64, 3, None, 0), (80, 1, 40, 0), (256, 2, None, 2.0), (18, 7, 5, 0), (128, 16, None, 0)],
 )
 def test_attention(dtype, head_size, group_size, window, soft_cap):
     from conformative_server.cpu.attention import PagedAttention, Step
@@ -63,6 +64,13 @@ def test_attention(dtype, head_size, group_size, window, soft_cap):
         inputs = [x[rows, positions] for x in (query, key, value)]
         out = attention.forward(None, *inputs, cache, step, torch.empty_like(inputs[0]))
         assert (out - expected[rows, positions]).abs().max() < DTYPES[dtype]
+
+
+def test_a_head_that_would_not_fill_its_words_is_refused():
+    from conformative_server.cpu.attention import PagedAttention
+
+    with pytest.raises(UserError, match="heads of an odd size"):
+        PagedAttention(1, 17, 1.0, 1)
 
 
 def product_error(rows, inputs, width, dtype, int8=False):
