@@ -199,14 +199,3 @@ def store(context: Any, target: Any, offset: Any, count: Any, vector: Any) -> An
                 call(b, _masked("store", stored), ir.VoidType(), x, address, I32.element(2), mask)
 
     return types.void(target, types.intp, types.intp, VECTOR), emit
-
-
-@intrinsic
-def prefetch(context: Any, source: Any, offset: Any) -> Any:
-    """Start fetching the cache line of `source[offset]`."""
-
-    def emit(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
-        address = b.bitcast(b.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        call(b, "llvm.prefetch.p0", ir.VoidType(), address, *map(I32.element, (0, 2, 1)))
-
-    return types.void(source, types.intp), emit
