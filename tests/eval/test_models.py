@@ -105,6 +105,19 @@ def test_near_duplicates_need_no_judge():
     assert measures["distinct_usable"].reason == "no judge is named"
 
 
+@pytest.mark.parametrize(
+    ("answers", "count"),
+    [
+        (["Apple", "Apple.", "Banana.", "Apples", "Banana"], 2),
+        (["Paris", '"paris"', "**PARIS!**", "東京", "東京。"], 3),
+        (["5", "-5", ".5", "C", "C#", "C++", "3.5", "35"], 0),
+    ],
+)
+def test_a_short_answer_repeats_whatever_its_case_and_full_stop(answers, count):
+    texts, options = [Text("a", text) for text in answers], Scoring(metrics=("near_duplicates",))
+    assert score({"x": texts}, (), options).sets["x"]["near_duplicates"].value == count
+
+
 @torch.no_grad()
 def test_likelihood_is_the_models_loss_on_the_continuation(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(SMOL)

@@ -13,6 +13,7 @@ ORDERS = (1, 2, 3, 4)
 ENTROPY_RANK = 20  # the K of the metric's authors
 MAX_NGRAM_TEXTS = 10_000  # their kernel takes 0.8 GB, and its time grows with the cube
 NEAR_DUPLICATE = 0.7  # under the kernel of n-gram Vendi
+_WRAPPING = " \t\r\n\"'“”*`"
 _BLOCK = 256  # rows of the kernel made at once
 
 
@@ -30,9 +31,15 @@ def vendi_in_place(kernel: np.ndarray) -> float:
     return _effective_rank(kernel, len(kernel))
 
 
-def count_near_duplicates(kernel: np.ndarray) -> int:
-    """The texts that share most of their wording with an earlier one."""
-    return int(np.tril(kernel >= NEAR_DUPLICATE, -1).any(axis=1).sum())
+def count_near_duplicates(kernel: np.ndarray, texts: Sequence[str]) -> int:
+    """The texts that share most of their wording with an earlier one.
+
+    In a short answer, a capital or a full stop changes most of the n-grams, but not the answer.
+    """
+    first: dict[str, int] = {}
+    bare = (text.casefold().lstrip(_WRAPPING).rstrip(_WRAPPING + ".!。") for text in texts)
+    repeats = [first.setdefault(text, i) < i for i, text in enumerate(bare)]
+    return int((np.tril(kernel >= NEAR_DUPLICATE, -1).any(axis=1) | np.array(repeats)).sum())
 
 
 def ngram_kernel(texts: Sequence[np.ndarray], orders: Sequence[int] = ORDERS) -> np.ndarray:

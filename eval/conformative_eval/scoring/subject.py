@@ -67,10 +67,19 @@ class Subject:
     @cached_property
     def wording(self) -> dict[str, Measure]:
         """The metrics of a group's n-gram kernel, taken together since it is too large to keep."""
-        takes = {"near_duplicates": count_near_duplicates, "vendi_ngram": vendi_in_place}
-        names = [name for name in takes if name in (self.context.options.metrics or takes)]
-        rows = [[takes[n](kernel) for n in names] for kernel in map(self.kernel_of, self.groups())]
-        columns = zip(names, np.transpose(rows), strict=True)
+        both = "near_duplicates", "vendi_ngram"  # The second destroys the kernel.
+        names = [name for name in both if name in (self.context.options.metrics or both)]
+
+        def measure(rows: Sequence[int]) -> list[float]:
+            kernel, texts = self.kernel_of(rows), [self.texts[row].text for row in rows]
+            return [
+                vendi_in_place(kernel)
+                if n == "vendi_ngram"
+                else count_near_duplicates(kernel, texts)
+                for n in names
+            ]
+
+        columns = zip(names, np.transpose([*map(measure, self.groups())]), strict=True)
         return {n: Measure.mean_of(self.context.design.grouped, values) for n, values in columns}
 
     @cached_property

@@ -263,5 +263,5 @@ def test_which_samples_are_alike(locked):
     for texts, expected in cases.items():
         likes = [found["like"] for found in locked.evaluate(script, [[*texts], prompt])]
         assert likes == expected, texts
-        near_duplicates = count_near_duplicates(ngram_kernel(word_ids(texts)))
+        near_duplicates = count_near_duplicates(ngram_kernel(word_ids(texts)), texts)
         assert sum(like >= 0 for like in likes) >= near_duplicates, texts
