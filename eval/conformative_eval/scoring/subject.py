@@ -1,6 +1,6 @@
 """One set of texts under a design, with the features that its metrics share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 
@@ -67,17 +67,15 @@ class Subject:
     @cached_property
     def wording(self) -> dict[str, Measure]:
         """The metrics of a group's n-gram kernel, taken together since it is too large to keep."""
-        both = "near_duplicates", "vendi_ngram"  # The second destroys the kernel.
-        names = [name for name in both if name in (self.context.options.metrics or both)]
+        takes: dict[str, Callable[[np.ndarray, list[str]], float]] = {
+            "near_duplicates": count_near_duplicates,
+            "vendi_ngram": lambda kernel, _: vendi_in_place(kernel),  # last: it spoils the kernel
+        }
+        names = [name for name in takes if name in (self.context.options.metrics or takes)]
 
         def measure(rows: Sequence[int]) -> list[float]:
             kernel, texts = self.kernel_of(rows), [self.texts[row].text for row in rows]
-            return [
-                vendi_in_place(kernel)
-                if n == "vendi_ngram"
-                else count_near_duplicates(kernel, texts)
-                for n in names
-            ]
+            return [takes[name](kernel, texts) for name in names]
 
         columns = zip(names, np.transpose([*map(measure, self.groups())]), strict=True)
         return {n: Measure.mean_of(self.context.design.grouped, values) for n, values in columns}
