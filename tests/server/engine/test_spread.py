@@ -54,7 +54,7 @@ class TestOffline:
             ]
             outputs = llm.generate([STORY] * len(params), params, use_tqdm=False)
             repeats.append(sum(len({sample.text for sample in o.outputs}) == 1 for o in outputs))
-        assert repeats[1] < repeats[0] / 2
+        assert repeats[0] > repeats[1] == 0
         assert [sample.index for sample in outputs[0].outputs] == [0, 1]
         assert oracle.worst_error(outputs[0], params[0]) < TOLERANCE
 
